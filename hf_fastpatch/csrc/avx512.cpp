@@ -1,0 +1,262 @@
+// AVX-512 with VBMI and VNNI: Ice Lake, Zen 4 and later.
+#include <cstring>
+
+#include "kernels.h"
+#include "platform.h"
+
+namespace fastpatch {
+
+#ifdef FASTPATCH_X86
+FASTPATCH_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vbmi,avx512vnni")
+namespace {
+
+struct Floats {
+  using Vector = __m512;
+  static constexpr int kLanes = 16;
+  static __m512 load(const float* in) { return _mm512_loadu_ps(in); }
+  static void store(float* out, __m512 v) { _mm512_storeu_ps(out, v); }
+  static __m512 all(float value) { return _mm512_set1_ps(value); }
+  static __m512 add(__m512 a, __m512 b) { return _mm512_add_ps(a, b); }
+  static __m512 sub(__m512 a, __m512 b) { return _mm512_sub_ps(a, b); }
+  static __m512 mul(__m512 a, __m512 b) { return _mm512_mul_ps(a, b); }
+  static __m512 div(__m512 a, __m512 b) { return _mm512_div_ps(a, b); }
+  static __m512 fma(__m512 a, __m512 b, __m512 c) { return _mm512_fmadd_ps(a, b, c); }
+
+  // Four perfect shuffles swap the row and column bits of every element's position.
+  static FASTPATCH_INLINE void transpose(__m512* rows) {
+    const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+    for (int round = 0; round < 4; ++round) {
+      __m512 next[16];
+      for (int r = 0; r < 8; ++r) {
+        next[2 * r] = _mm512_permutex2var_ps(rows[r], low, rows[r + 8]);
+        next[2 * r + 1] = _mm512_permutex2var_ps(rows[r], high, rows[r + 8]);
+      }
+      for (int r = 0; r < 16; ++r) rows[r] = next[r];
+    }
+  }
+
+  static void store_f16(uint8_t* out, __m512 v) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out),
+                        _mm512_maskz_cvtps_ph(0xFFFF, v, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  static void store_bf16(uint8_t* out, __m512 v) {
+    const __m512i bits = _mm512_castps_si512(v);
+    const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+    const __m512i rounded =
+        _mm512_add_epi32(bits, _mm512_add_epi32(odd, _mm512_set1_epi32(0x7FFF)));
+    const __m512i halves = _mm512_mask_srli_epi32(
+        _mm512_set1_epi32(0xFFFF), _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q), rounded, 16);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), _mm512_cvtepi32_epi16(halves));
+  }
+};
+
+#include "generic_loops.h"
+
+FASTPATCH_INLINE __m512i load(const void* in) { return _mm512_loadu_si512(in); }
+
+struct Permutation {
+  alignas(64) uint8_t from[64];
+};
+
+// Where channel c of 64 pixels lies, within 128 bytes of the packed input.
+constexpr Permutation channel_bytes(int pixel_bytes, int c) {
+  Permutation result{};
+  for (int x = 0; x < 64; ++x) result.from[x] = static_cast<uint8_t>((x * pixel_bytes + c) % 128);
+  return result;
+}
+
+template <int PixelBytes>
+Index deinterleave_vectors(const uint8_t* pixels, Index n, uint8_t* const* planes) {
+  static constexpr Permutation kFrom[3] = {
+      channel_bytes(PixelBytes, 0), channel_bytes(PixelBytes, 1), channel_bytes(PixelBytes, 2)};
+  // Leaves out the very last byte of four-byte pixels, which may lie outside the buffer.
+  constexpr __mmask64 kLast = PixelBytes == 4 ? ~0ull >> 1 : ~0ull;
+  if (n < 64) return 0;
+  uint8_t* const out[3] = {planes[0], planes[1], planes[2]};
+  for (Index next = 0; next < n; next += 64) {
+    const Index x = next + 64 <= n ? next : n - 64;
+    const uint8_t* in = pixels + x * PixelBytes;
+    const __m512i first = load(in), second = load(in + 64), third = load(in + 128);
+    const __m512i last = _mm512_maskz_loadu_epi8(kLast, in + 64 * (PixelBytes - 1));
+    for (int c = 0; c < 3; ++c) {
+      const __m512i from = load(kFrom[c].from);
+      const __mmask64 later = ~0ull << ((128 - c + PixelBytes - 1) / PixelBytes);
+      _mm512_storeu_si512(
+          out[c] + x, _mm512_mask_blend_epi8(later, _mm512_permutex2var_epi8(first, from, second),
+                                             _mm512_permutex2var_epi8(third, from, last)));
+    }
+  }
+  return n;
+}
+
+void deinterleave(const uint8_t* pixels, int pixel_bytes, Index n, uint8_t* const* planes) {
+  const Index done = pixel_bytes == 3 ? deinterleave_vectors<3>(pixels, n, planes)
+                                      : deinterleave_vectors<4>(pixels, n, planes);
+  deinterleave_tail(pixels, pixel_bytes, done, n, planes);
+}
+
+FASTPATCH_INLINE __m512i pack(const __m512i* v) {
+  return _mm512_packus_epi16(_mm512_packs_epi32(v[0], v[1]), _mm512_packs_epi32(v[2], v[3]));
+}
+
+template <int Digits>
+void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
+                       const Ahead& ahead) {
+  const __m512i half = _mm512_set1_epi32(1 << (blocks.precision - 1));
+  const __m512i precision = _mm512_set1_epi32(blocks.precision);
+  const __m512i evens = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 0, 0, 0, 0, 0, 0, 0, 0);
+  const __m512i by_line = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  const Index count = blocks.count, steps = blocks.steps, split = blocks.split;
+  const Index per_block = 16 / split, ahead_step = ahead.bytes / count + 1;
+  const int32_t* const bases = blocks.base.data();
+  const uint8_t* const shuffles = blocks.shuffle.data();
+  const int8_t* weights = blocks.bytes.data();
+  Index fetched = 0;
+  for (Index block = 0; block < count; ++block) {
+    for (; fetched < (block + 1) * ahead_step; fetched += 64) {
+      for (uintptr_t line : ahead.line) {
+        _mm_prefetch(reinterpret_cast<const char*>(line + fetched), _MM_HINT_T1);
+      }
+    }
+    const __m512i shuffle = load(shuffles + 64 * block);
+    __m512i sums[Digits][kLines];
+    for (int d = 0; d < Digits; ++d) {
+      for (int r = 0; r < kLines; ++r) sums[d][r] = _mm512_setzero_si512();
+    }
+    Index x = bases[block];
+    for (Index step = 0; step < steps; ++step, x += 4 * split, weights += 64 * Digits) {
+      for (int r = 0; r < kLines; ++r) {
+        const __m512i quads = _mm512_permutexvar_epi8(shuffle, load(in[r] + x));
+        for (int d = 0; d < Digits; ++d) {
+          sums[d][r] = _mm512_dpbusd_epi32(sums[d][r], quads, load(weights + 64 * d));
+        }
+      }
+    }
+    __m512i totals[kLines];
+    for (int r = 0; r < kLines; ++r) {
+      totals[r] = sums[Digits - 1][r];
+      for (int d = Digits - 2; d >= 0; --d) {
+        totals[r] = _mm512_add_epi32(_mm512_slli_epi32(totals[r], 8), sums[d][r]);
+      }
+    }
+    for (Index parts = split; parts > 1; parts /= 2) {
+      for (__m512i& total : totals) {
+        total =
+            _mm512_permutexvar_epi32(evens, _mm512_add_epi32(total, _mm512_srli_epi64(total, 32)));
+      }
+    }
+    for (__m512i& total : totals)
+      total = _mm512_srav_epi32(_mm512_sub_epi32(half, total), precision);
+    const __m512i pixels = _mm512_permutexvar_epi32(by_line, pack(totals));
+    const __m128i lines[kLines] = {
+        _mm512_castsi512_si128(pixels), _mm512_extracti32x4_epi32(pixels, 1),
+        _mm512_extracti32x4_epi32(pixels, 2), _mm512_extracti32x4_epi32(pixels, 3)};
+    for (int r = 0; r < kLines; ++r) {
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(out[r] + block * per_block), lines[r]);
+    }
+  }
+}
+
+void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
+                const Ahead& ahead) {
+  (blocks.digits == 2 ? horizontal_blocks<2> : horizontal_blocks<3>)(blocks, in, out, ahead);
+}
+
+template <int Digits>
+void vertical_digits(const Column column, Index n, uint8_t* out) {
+  const __m512i zero = _mm512_setzero_si512(), precision = _mm512_set1_epi32(column.precision);
+  const __m512i half = _mm512_set1_epi32(1 << (column.precision - 1));
+  for (Index x = 0; x < n; x += 64) {
+    __m512i sums[2][4] = {{half, half, half, half}, {zero, zero, zero, zero}};
+    for (Index pair = 0; pair < column.pairs; ++pair) {
+      const __m512i a = load(column.rows[2 * pair] + x), b = load(column.rows[2 * pair + 1] + x);
+      const __m512i low = _mm512_unpacklo_epi8(a, b), high = _mm512_unpackhi_epi8(a, b);
+      const __m512i words[4] = {_mm512_unpacklo_epi8(low, zero), _mm512_unpackhi_epi8(low, zero),
+                                _mm512_unpacklo_epi8(high, zero), _mm512_unpackhi_epi8(high, zero)};
+      for (int d = 0; d < Digits; ++d) {
+        const __m512i weights = _mm512_set1_epi32(column.words[2 * pair + d]);
+        for (int j = 0; j < 4; ++j) sums[d][j] = _mm512_dpwssd_epi32(sums[d][j], words[j], weights);
+      }
+    }
+    for (int j = 0; j < 4; ++j) {
+      if (Digits == 2) sums[0][j] = _mm512_add_epi32(sums[0][j], _mm512_slli_epi32(sums[1][j], 16));
+      sums[0][j] = _mm512_srav_epi32(sums[0][j], precision);
+    }
+    _mm512_storeu_si512(out + x, pack(sums[0]));
+  }
+}
+
+void vertical(const Column& column, Index n, uint8_t* out) {
+  (column.wide ? vertical_digits<2> : vertical_digits<1>)(column, n, out);
+}
+
+// The order of keys in which the unpacks of look_up_planes leave whole elements in sequence.
+constexpr Permutation key_order(int element_bytes) {
+  Permutation result{};
+  const int run = 16 / element_bytes;
+  for (int i = 0; i < 64; ++i) {
+    result.from[i] = static_cast<uint8_t>(i % 16 / run * 4 * run + i / 16 * run + i % run);
+  }
+  return result;
+}
+
+// Looks up each byte of the elements in a table held in registers: no gather and no division.
+template <int Bytes>
+void look_up_planes(const uint8_t* in, Index n, const ValueTable& table, uint8_t* out) {
+  static constexpr Permutation kOrder = key_order(Bytes);
+  __m512i quarters[Bytes][4];
+  for (int b = 0; b < Bytes; ++b) {
+    for (int q = 0; q < 4; ++q) quarters[b][q] = load(table.planes[b] + 64 * q);
+  }
+  for (Index i = 0; i < n; i += 64, out += 64 * Bytes) {
+    const __m512i keys = _mm512_permutexvar_epi8(load(kOrder.from), load(in + i));
+    const __mmask64 upper = _mm512_movepi8_mask(keys);
+    __m512i bytes[Bytes], words[Bytes];
+    for (int b = 0; b < Bytes; ++b) {
+      bytes[b] = _mm512_mask_blend_epi8(
+          upper, _mm512_permutex2var_epi8(quarters[b][0], keys, quarters[b][1]),
+          _mm512_permutex2var_epi8(quarters[b][2], keys, quarters[b][3]));
+    }
+    for (int b = 0; b < Bytes; b += 2) {
+      words[b] = _mm512_unpacklo_epi8(bytes[b], bytes[b + 1]);
+      words[b + 1] = _mm512_unpackhi_epi8(bytes[b], bytes[b + 1]);
+    }
+    for (int j = 0; j < 2; ++j) {
+      if constexpr (Bytes == 2) {
+        _mm512_storeu_si512(out + 64 * j, words[j]);
+      } else {
+        _mm512_storeu_si512(out + 128 * j, _mm512_unpacklo_epi16(words[j], words[j + 2]));
+        _mm512_storeu_si512(out + 128 * j + 64, _mm512_unpackhi_epi16(words[j], words[j + 2]));
+      }
+    }
+  }
+}
+
+void look_up(const uint8_t* in, Index n, const ValueTable& table, int element_bytes, uint8_t* out) {
+  (element_bytes == 4 ? look_up_planes<4> : look_up_planes<2>)(in, n, table, out);
+}
+
+void stream(uint8_t* out, const uint8_t* in, Index bytes) {
+  for (Index i = 0; i < bytes; i += 64) {
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(out + i), load(in + i));
+  }
+}
+
+void fence() { _mm_sfence(); }
+
+}  // namespace
+FASTPATCH_END_TARGET
+
+const Kernels* avx512_kernels() {
+  static const Kernels kernels{"avx512", byte_blocks,      deinterleave,   horizontal,
+                               vertical, look_up,          stream,         fence,
+                               kLanes,   float_horizontal, float_vertical, float_finish};
+  return cpu_has_avx512() ? &kernels : nullptr;
+}
+#else
+const Kernels* avx512_kernels() { return nullptr; }
+#endif
+
+}  // namespace fastpatch

@@ -1,0 +1,170 @@
+// Resizes a band into the cache, then writes it out patch by patch.
+#include "driver.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "resizer.h"
+#include "scratch.h"
+
+namespace fastpatch {
+namespace {
+
+// Collects output in L1 and passes it on in whole cache lines, which streaming stores need.
+class Writer {
+ public:
+  Writer(const Job& job, Index most)
+      : kernels_(*job.kernels),
+        streaming_(job.streaming && kernels_.stream),
+        buffer_(1, most + 64),
+        out_(job.out) {}
+
+  uint8_t* cursor() const { return buffer_[0] + held_; }
+
+  void commit(Index bytes) {
+    held_ += bytes;
+    Index done = held_;
+    if (streaming_) {
+      const Index head = std::min<Index>(held_, (0 - reinterpret_cast<uintptr_t>(out_)) % 64);
+      if (head) std::memcpy(out_, buffer_[0], head);
+      done = head + (held_ - head) / 64 * 64;
+      kernels_.stream(out_ + head, buffer_[0] + head, done - head);
+      std::memmove(buffer_[0], buffer_[0] + done, 64);
+    } else {
+      std::memcpy(out_, buffer_[0], done);
+    }
+    out_ += done;
+    held_ -= done;
+  }
+
+  void finish() {
+    std::memcpy(out_, buffer_[0], held_);
+    if (streaming_) kernels_.fence();
+  }
+
+ private:
+  const Kernels& kernels_;
+  const bool streaming_;
+  Lines<uint8_t> buffer_;
+  uint8_t* out_;
+  Index held_ = 0;
+};
+
+// Packs a patch's rows. Each copy overshoots to 16 elements, and the next one covers that up.
+template <class T>
+void gather(const T* in, Index stride, Index height, Index width, T* out) {
+  if (width <= 16) {
+    for (Index y = 0; y < height; ++y)
+      std::memcpy(out + y * width, in + y * stride, 16 * sizeof(T));
+  } else {
+    for (Index y = 0; y < height; ++y)
+      std::memcpy(out + y * width, in + y * stride, width * sizeof(T));
+  }
+}
+
+void fill_tables(const Job& job, ValueTable* tables) {
+  const int bytes = bytes_of(job.element);
+  for (int c = 0; c < 3; ++c) {
+    ValueTable& table = tables[c];
+    std::memcpy(table.elements, static_cast<const uint8_t*>(job.values) + c * 256 * bytes,
+                256 * bytes);
+    for (int b = 0; b < bytes; ++b) {
+      for (int key = 0; key < 256; ++key) table.planes[b][key] = table.elements[key * bytes + b];
+    }
+  }
+}
+
+template <class T>
+class Bands {
+ public:
+  explicit Bands(const Job& job)
+      : job_(job),
+        frames_(static_cast<Index>(job.frames.size())),
+        height_(job.patch_height * job.merge),
+        width_(job.horizontal ? job.horizontal->taps.outputs : job.frames[0].width),
+        area_(job.patch_height * job.patch_width),
+        area_bytes_(area_ * bytes_of(job.element)),
+        band_(3 * frames_ * height_, width_),
+        patch_(3, frames_ * area_),
+        writer_(job, 3 * job.temporal * area_bytes_) {
+    if constexpr (sizeof(T) == 4) {
+      std::memcpy(affine_, job.values, sizeof affine_);
+    } else if (job.element != Element::u8) {
+      fill_tables(job, tables_);
+    }
+    if (job.horizontal) {
+      for (const Frame& frame : job.frames) resizers_.emplace_back(job, frame);
+    }
+  }
+
+  void run() {
+    const Index block_width = job_.patch_width * job_.merge;
+    for (Index band = job_.first_band; band < job_.stop_band; ++band) {
+      fill(band);
+      for (Index left = 0; left < width_; left += block_width) {
+        for (Index y = 0; y < height_; y += job_.patch_height) {
+          for (Index x = left; x < left + block_width; x += job_.patch_width) write_patch(y, x);
+        }
+      }
+    }
+    writer_.finish();
+  }
+
+ private:
+  T* line(Index c, Index f, Index y) const { return band_[(c * frames_ + f) * height_ + y]; }
+
+  void fill(Index band) {
+    for (Index f = 0; f < frames_; ++f) {
+      for (Index y = 0; y < height_; ++y) {
+        T* const planes[3] = {line(0, f, y), line(1, f, y), line(2, f, y)};
+        if (job_.horizontal) {
+          resizers_[f].write_row(band * height_ + y, planes);
+        } else {
+          read_row(*job_.kernels, job_.frames[f], band * height_ + y, planes);
+        }
+      }
+    }
+  }
+
+  void write_patch(Index y, Index x) {
+    const Kernels& kernels = *job_.kernels;
+    for (int c = 0; c < 3; ++c) {
+      for (Index f = 0; f < frames_; ++f) {
+        gather(line(c, f, y) + x, band_.stride(), job_.patch_height, job_.patch_width,
+               patch_[c] + f * area_);
+      }
+    }
+    uint8_t* out = writer_.cursor();
+    for (int c = 0; c < 3; ++c) {
+      if constexpr (sizeof(T) == 4) {
+        kernels.float_finish(patch_[c], frames_ * area_, affine_[c], job_.element, out);
+      } else if (job_.element == Element::u8) {
+        std::memcpy(out, patch_[c], frames_ * area_);
+      } else {
+        kernels.look_up(patch_[c], frames_ * area_, tables_[c], bytes_of(job_.element), out);
+      }
+      out += frames_ * area_bytes_;
+      for (Index t = frames_; t < job_.temporal; ++t, out += area_bytes_) {
+        std::memcpy(out, out - area_bytes_, area_bytes_);
+      }
+    }
+    writer_.commit(3 * job_.temporal * area_bytes_);
+  }
+
+  const Job& job_;
+  const Index frames_, height_, width_, area_, area_bytes_;
+  Lines<T> band_, patch_;
+  Writer writer_;
+  std::vector<Resizer<T>> resizers_;
+  ValueTable tables_[3];
+  Affine affine_[3];
+};
+
+}  // namespace
+
+void run(const Job& job) {
+  if (job.float_input) return Bands<float>(job).run();
+  Bands<uint8_t>(job).run();
+}
+
+}  // namespace fastpatch

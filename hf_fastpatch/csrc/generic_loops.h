@@ -1,0 +1,111 @@
+// Loops that every instruction set compiles for itself. Include this inside the set's target region
+// and anonymous namespace, after `struct Floats`, which wraps its float vector.
+
+template <class T>
+void look_up_each(const uint8_t* in, Index n, const ValueTable& table, uint8_t* out) {
+  for (Index i = 0; i < n; i += 8) {
+    uint8_t keys[8];
+    std::memcpy(keys, in + i, 8);
+    for (int k = 0; k < 8; ++k) {
+      std::memcpy(out + (i + k) * sizeof(T), table.elements + keys[k] * sizeof(T), sizeof(T));
+    }
+  }
+}
+
+[[maybe_unused]] void look_up_scalar(const uint8_t* in, Index n, const ValueTable& table,
+                                     int element_bytes, uint8_t* out) {
+  if (element_bytes == 4) return look_up_each<uint32_t>(in, n, table, out);
+  look_up_each<uint16_t>(in, n, table, out);
+}
+
+void deinterleave_tail(const uint8_t* pixels, int pixel_bytes, Index from, Index n,
+                       uint8_t* const* planes) {
+  for (int c = 0; c < 3; ++c) {
+    uint8_t* plane = planes[c];
+    for (Index x = from; x < n; ++x) plane[x] = pixels[x * pixel_bytes + c];
+  }
+}
+
+using FloatVector = Floats::Vector;
+constexpr int kLanes = Floats::kLanes;
+
+// N weighted sums in torch's order; tap k of sum j is at lines(k) + j * kLanes.
+template <int N, class Lines>
+FASTPATCH_INLINE void weighted_sums(const Taps& taps, Index i, Lines lines, FloatVector* sums) {
+  const float* weights = &taps.float_weight[i * taps.width];
+  const Index fused_from = taps.fused_from[i], count = taps.count[i];
+  for (int j = 0; j < N; ++j) {
+    sums[j] = Floats::mul(Floats::load(lines(0) + j * kLanes), Floats::all(weights[0]));
+  }
+  Index k = 1;
+  for (; k < fused_from; ++k) {
+    const FloatVector weight = Floats::all(weights[k]);
+    for (int j = 0; j < N; ++j) {
+      sums[j] = Floats::add(sums[j], Floats::mul(Floats::load(lines(k) + j * kLanes), weight));
+    }
+  }
+  for (; k < count; ++k) {
+    const FloatVector weight = Floats::all(weights[k]);
+    for (int j = 0; j < N; ++j) {
+      sums[j] = Floats::fma(Floats::load(lines(k) + j * kLanes), weight, sums[j]);
+    }
+  }
+}
+
+struct TileColumns {
+  const float* first;
+  const float* operator()(Index k) const { return first + k * kLanes; }
+};
+
+struct RingRows {
+  const float* const* rows;
+  Index x;
+  const float* operator()(Index k) const { return rows[k] + x; }
+};
+
+// The order of a sum differs from one output to the next, so a vector runs down kLanes lines
+// instead of along one: transpose a tile, sum, and transpose back.
+void float_horizontal(const Taps& taps, const float* const* in, float* const* out, float* tile) {
+  FloatVector square[kLanes];
+  for (Index first = 0; first < taps.outputs; first += kFloatTile) {
+    const Index stop = first + kFloatTile < taps.outputs ? first + kFloatTile : taps.outputs;
+    const Index left = taps.start[first], right = taps.start[stop - 1] + taps.count[stop - 1];
+    for (Index x = left; x < right; x += kLanes) {
+      for (int r = 0; r < kLanes; ++r) square[r] = Floats::load(in[r] + x);
+      Floats::transpose(square);
+      for (int r = 0; r < kLanes; ++r) Floats::store(tile + (x - left + r) * kLanes, square[r]);
+    }
+    for (Index x = first; x < stop; x += kLanes) {
+      for (int r = 0; r < kLanes; ++r) {
+        const Index i = x + r < stop ? x + r : stop - 1;
+        weighted_sums<1>(taps, i, TileColumns{tile + (taps.start[i] - left) * kLanes}, square + r);
+      }
+      Floats::transpose(square);
+      for (int r = 0; r < kLanes; ++r) Floats::store(out[r] + x, square[r]);
+    }
+  }
+}
+
+void float_vertical(const Taps& taps, Index row, const float* const* rows, Index n, float* out) {
+  for (Index x = 0; x < n; x += 2 * kLanes) {
+    FloatVector sums[2];
+    weighted_sums<2>(taps, row, RingRows{rows, x}, sums);
+    for (int j = 0; j < 2; ++j) Floats::store(out + x + j * kLanes, sums[j]);
+  }
+}
+
+void float_finish(const float* in, Index n, const Affine& affine, Element element, uint8_t* out) {
+  const FloatVector scale = Floats::all(affine.scale), mean = Floats::all(affine.mean),
+                    deviation = Floats::all(affine.deviation);
+  for (Index i = 0; i < n; i += kLanes) {
+    const FloatVector value =
+        Floats::div(Floats::sub(Floats::mul(Floats::load(in + i), scale), mean), deviation);
+    if (element == Element::f32) {
+      Floats::store(reinterpret_cast<float*>(out) + i, value);
+    } else if (element == Element::f16) {
+      Floats::store_f16(out + 2 * i, value);
+    } else {
+      Floats::store_bf16(out + 2 * i, value);
+    }
+  }
+}

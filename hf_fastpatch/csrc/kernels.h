@@ -1,0 +1,113 @@
+// The inner loops that an instruction set provides, and the tap tables that they read.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace fastpatch {
+
+using Index = std::ptrdiff_t;
+
+// Kernels work in whole vectors, so they may touch this many bytes past the end of a scratch line.
+constexpr Index kSlack = 256;
+// Lines that one integer horizontal call resizes, sharing each load of the weights.
+constexpr int kLines = 4;
+constexpr int kMaxFloatLanes = 16;
+// Outputs per transposed tile of the float horizontal pass; keeps the tile in L1.
+constexpr Index kFloatTile = 64;
+
+enum class Element { u8, f32, f16, bf16 };
+
+// Output i of an axis is the sum over k < count[i] of weight[i * width + k] * input[start[i] + k].
+struct Taps {
+  Index inputs = 0, outputs = 0, width = 0;
+  std::vector<int32_t> start, count;
+  // Integer taps: fixed point, with `precision` fractional bits.
+  std::vector<int32_t> weight;
+  int precision = 0;
+  // Float taps: those from fused_from[i] on are added by fused multiply-add.
+  std::vector<float> float_weight;
+  std::vector<int32_t> fused_from;
+};
+
+// Horizontal integer taps, rearranged for byte shuffles. A block is one vector of 32-bit lanes. At
+// each step, every lane picks four neighbouring bytes out of one loaded window. `split` lanes share
+// an output, which keeps a block's bytes inside the window however strong the downscale.
+struct Blocks {
+  Index count = 0, steps = 0;
+  Index reach = 0;  // bytes that may be read from the start of a line
+  int split = 1, digits = 1, precision = 0;
+  std::vector<int32_t> base;
+  std::vector<uint8_t> shuffle;  // [block][byte]
+  std::vector<int8_t> bytes;     // [block][step][digit][byte]: negated weights in base 256
+  std::vector<int16_t> words;    // [block][step][digit][pair][8]: weights in base 65536
+};
+
+// 16 lanes with 8-bit digits, or 4 lanes with 16-bit digits.
+Blocks byte_blocks(const Taps& taps);
+Blocks word_blocks(const Taps& taps);
+
+// One output row of the vertical integer pass. Rows come in pairs; an odd one is paired at weight
+// 0.
+struct Column {
+  const uint8_t* const* rows;
+  const int32_t* weights;
+  const int32_t* words;  // for each pair: both low words, then both high words
+  Index pairs;
+  int precision;
+  bool wide;  // some weight needs more than 16 bits
+};
+
+// A weight is low_word + 65536 * high_word, both signed.
+inline int16_t low_word(int32_t weight) { return static_cast<int16_t>(weight); }
+inline int16_t high_word(int32_t weight) {
+  return static_cast<int16_t>((weight - low_word(weight)) / 65536);
+}
+
+// Memory that the next call will read, to be prefetched between this call's blocks.
+struct Ahead {
+  uintptr_t line[kLines];
+  Index bytes;
+};
+
+// One channel's output for each byte value, both as elements and as one table per byte of them.
+struct ValueTable {
+  alignas(64) uint8_t elements[256 * 4];
+  alignas(64) uint8_t planes[4][256];
+};
+
+// (x * scale - mean) / deviation, each step rounded to float32.
+struct Affine {
+  float scale, mean, deviation;
+};
+
+struct Kernels {
+  const char* name;
+  Blocks (*arrange)(const Taps&);
+  // Splits n pixels of 3 or 4 bytes into three planes. Reads nothing past the last third byte.
+  void (*deinterleave)(const uint8_t* pixels, int pixel_bytes, Index n, uint8_t* const* planes);
+  void (*horizontal)(const Taps&, const Blocks&, const uint8_t* const* in, uint8_t* const* out,
+                     const Ahead&);
+  void (*vertical)(const Column&, Index n, uint8_t* out);
+  void (*look_up)(const uint8_t* in, Index n, const ValueTable&, int element_bytes, uint8_t* out);
+  // Copies whole, aligned cache lines past the cache; `fence` orders them before later stores.
+  void (*stream)(uint8_t* out, const uint8_t* in, Index bytes);
+  void (*fence)();
+
+  int float_lanes;
+  void (*float_horizontal)(const Taps&, const float* const* in, float* const* out, float* tile);
+  void (*float_vertical)(const Taps&, Index row, const float* const* rows, Index n, float* out);
+  void (*float_finish)(const float* in, Index n, const Affine&, Element, uint8_t* out);
+};
+
+// Each is null where the build or the processor lacks the instruction set.
+const Kernels* avx512_kernels();
+const Kernels* avx2_kernels();
+const Kernels* neon_kernels();
+const Kernels* scalar_kernels();
+
+// Those that this machine runs, fastest first.
+std::vector<const Kernels*> available_kernels();
+
+}  // namespace fastpatch

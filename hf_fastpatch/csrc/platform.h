@@ -1,0 +1,48 @@
+// Compiler and processor differences.
+#pragma once
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define FASTPATCH_X86 1
+#elif defined(__aarch64__) || defined(_M_ARM64)
+#define FASTPATCH_ARM 1
+#endif
+
+// A target region compiles its functions for an instruction set. Per-file compiler flags would also
+// reach the standard library's inline functions, and the linker could then pick those everywhere.
+#define FASTPATCH_PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define FASTPATCH_BEGIN_TARGET(features) \
+  FASTPATCH_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define FASTPATCH_END_TARGET FASTPATCH_PRAGMA(clang attribute pop)
+#elif defined(__GNUC__)
+#define FASTPATCH_BEGIN_TARGET(features) \
+  FASTPATCH_PRAGMA(GCC push_options) FASTPATCH_PRAGMA(GCC target(features))
+#define FASTPATCH_END_TARGET FASTPATCH_PRAGMA(GCC pop_options)
+#else
+#define FASTPATCH_BEGIN_TARGET(features)
+#define FASTPATCH_END_TARGET
+#endif
+
+#ifdef _MSC_VER
+#define FASTPATCH_INLINE __forceinline
+#else
+#define FASTPATCH_INLINE inline __attribute__((always_inline))
+#endif
+
+#ifdef FASTPATCH_X86
+#if defined(__GNUC__) && !defined(__clang__)
+// GCC 12 warns about the deliberately undefined vectors inside its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#else
+#include <immintrin.h>
+#endif
+
+namespace fastpatch {
+bool cpu_has_avx2();
+bool cpu_has_avx512();
+}  // namespace fastpatch
+#endif
