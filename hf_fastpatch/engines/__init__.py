@@ -1,0 +1,1 @@
+"""The engines, each of which writes a plan into one output tensor."""

@@ -1,0 +1,49 @@
+"""Output memory. The page faults of a fresh buffer cost more than all of the arithmetic."""
+
+import os
+import weakref
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+POOL_BYTES = 256 << 20
+_SMALLEST_POOLED = 1 << 20
+
+# Buffers whose last tensor has gone, oldest first. A finaliser can run in the middle of any
+# statement, so this is guarded by the atomicity of dict operations and not by a lock.
+_idle: dict[int, NDArray[np.uint8]] = {}
+if hasattr(os, "register_at_fork"):
+    # Writing to inherited pages would copy each of them.
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _take(size: int) -> NDArray[np.uint8] | None:
+    for key, buffer in reversed(_idle.copy().items()):
+        if size <= buffer.size <= size * 1.5 and _idle.pop(key, None) is not None:
+            return buffer
+    return None
+
+
+def _give_back(buffer: NDArray[np.uint8]) -> None:
+    _idle[id(buffer)] = buffer
+    kept = 0
+    for key, idle in reversed(_idle.copy().items()):
+        kept += idle.size
+        if kept > POOL_BYTES:
+            _idle.pop(key, None)
+
+
+def allocate(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    size = shape[0] * shape[1] * dtype.itemsize
+    if device.type != "cpu" or size < _SMALLEST_POOLED:
+        return torch.empty(shape, dtype=dtype, device=device)
+    buffer = _take(size + 64)
+    if buffer is None:
+        buffer = np.empty(size + 64, np.uint8)  # unlike torch, NumPy asks for huge pages
+    start = -buffer.ctypes.data % 64
+    # Only the tensor's storage holds the lease, and every view or array of it holds the storage.
+    lease = buffer[start : start + size]
+    if buffer.size <= POOL_BYTES:
+        weakref.finalize(lease, _give_back, buffer).atexit = False
+    return torch.from_numpy(lease).view(dtype).view(shape)

@@ -1,0 +1,61 @@
+"""The portable engine: torch operations only, and so exact by construction.
+
+Hub exports carry this file unchanged. It must import nothing else from hf_fastpatch.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+_CACHE_BYTES = 1 << 19
+
+
+def as_tensor(picture: Any, device: torch.device) -> torch.Tensor:
+    """A channels-first tensor of an RGB Pillow image, or of a channels-first array.
+
+    On the CPU a Pillow image keeps its unused fourth channel: that layout is the cheapest to copy
+    and the one in which torch resizes.
+    """
+    if isinstance(picture, Image.Image):
+        width, height = picture.size
+        pixels = np.empty((height, width * 4), np.uint8)
+        step = max(1, _CACHE_BYTES // (8 * width))
+        for top in range(0, height, step):
+            strip = picture.crop((0, top, width, min(top + step, height))).tobytes("raw", "RGBX")
+            pixels[top : top + step] = np.frombuffer(strip, np.uint8).reshape(-1, width * 4)
+        tensor = torch.from_numpy(pixels).to(device).view(height, width, 4).permute(2, 0, 1)
+        return tensor if device.type == "cpu" else tensor[:3]
+    if isinstance(picture, np.ndarray):
+        shareable = picture.flags.writeable and picture.flags.aligned and min(picture.strides) >= 0
+        picture = torch.from_numpy(picture if shareable else picture.copy(order="K"))
+    return picture.to(device)
+
+
+def write_patches(
+    frames: Sequence[torch.Tensor],
+    normalize: Callable[[torch.Tensor], torch.Tensor],
+    patch: int,
+    merge: int,
+    out: torch.Tensor,
+) -> None:
+    """Write one temporal patch's resized RGB frames to their rows; the last frame repeats.
+
+    Pixels are reordered while they are still bytes, and normalised a few bands at a time, so that
+    no float copy leaves the cache before it reaches `out`.
+    """
+    _, height, width = frames[0].shape
+    block, area = patch * merge, patch * patch
+    bands = height // block
+    step = max(1, _CACHE_BYTES // (12 * block * width)) if out.device.type == "cpu" else bands
+    slots = out.view(bands, merge * width // patch, 3, -1, area)
+    for index, frame in enumerate(frames):
+        squares = frame.unflatten(2, (-1, merge, patch)).unflatten(1, (bands, merge, patch))
+        in_order = squares.permute(0, 1, 4, 2, 5, 3, 6)
+        repeats = slice(index, index + 1 if index + 1 < len(frames) else None)
+        for first in range(0, bands, step):
+            target = slots[first : first + step, :, :, repeats]
+            values = normalize(in_order[:, first : first + step].reshape(3, -1, area))
+            target.copy_(values.reshape(3, len(target), -1, 1, area).permute(1, 2, 0, 3, 4))

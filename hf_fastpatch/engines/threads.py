@@ -1,0 +1,96 @@
+"""Sleeping helper threads that survive a fork, unlike OpenMP's."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class _Batch:
+    def __init__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> None:
+        self.pending = [(index, function, item) for index, item in enumerate(items)][::-1]
+        self.results: dict[int, Any] = {}
+        self.errors: dict[int, Exception] = {}
+        self.helpers = 0
+        self.changed = threading.Condition(threading.Lock())
+
+    def work(self) -> None:
+        while True:
+            try:
+                index, function, item = self.pending.pop()
+            except IndexError:
+                return
+            try:
+                self.results[index] = function(item)
+            except Exception as error:
+                self.errors[index] = error
+                self.pending.clear()
+
+    def help(self) -> None:
+        with self.changed:
+            self.helpers += 1
+        try:
+            self.work()
+        finally:
+            with self.changed:
+                self.helpers -= 1
+                self.changed.notify()
+
+    def close(self) -> None:
+        """Wait for the helpers that have started. A second Ctrl-C must not leave them writing."""
+        try:
+            self.pending.clear()
+            with self.changed:
+                self.changed.wait_for(lambda: self.helpers == 0)
+        except BaseException:
+            self.close()
+            raise
+
+
+class _Helpers:
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.invitations: SimpleQueue[_Batch] = SimpleQueue()
+        self.growing = threading.Lock()
+        self.count = 0
+
+    def invite(self, batch: _Batch, wanted: int) -> None:
+        with self.growing:
+            while self.count < wanted:
+                threading.Thread(target=self.serve, name="hf_fastpatch", daemon=True).start()
+                self.count += 1
+        for _ in range(wanted):
+            self.invitations.put(batch)
+
+    def serve(self) -> None:
+        while True:
+            self.invitations.get().help()
+
+
+_helpers = _Helpers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_helpers.forget)
+
+
+def parallel_map(
+    function: Callable[[Item], Result], items: Sequence[Item], threads: int
+) -> list[Result]:
+    """Map on at most `threads` threads. The caller is one, so busy cores delay nothing."""
+    wanted = min(threads, len(items)) - 1
+    if wanted < 1:
+        return [function(item) for item in items]
+    batch = _Batch(function, items)
+    try:
+        _helpers.invite(batch, wanted)
+        batch.work()
+    finally:
+        batch.close()
+    if batch.errors:
+        raise batch.errors[min(batch.errors)]
+    return [batch.results.pop(index) for index in range(len(items))]

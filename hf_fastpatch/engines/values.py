@@ -1,0 +1,29 @@
+"""What a kernel writes for each pixel value."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..plan import Steps
+from ..sources.frames import CPU
+from ..sources.views import tensor_view
+
+
+@lru_cache(maxsize=64)
+def kernel_values(
+    steps: Steps, input_dtype: torch.dtype, output_dtype: torch.dtype, device: torch.device = CPU
+) -> NDArray[Any]:
+    """For uint8, upstream's own step run on 0..255 on `device`; for float32, its constants."""
+    if input_dtype != torch.uint8:
+        return steps.affine()
+    ramp = torch.arange(256, dtype=torch.uint8, device=device).repeat(3, 1, 1)
+    return tensor_view(steps.normalize(ramp).to(output_dtype).contiguous())
+
+
+def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and np.array_equal(
+        tensor_view(a.contiguous().view(torch.uint8)), tensor_view(b.contiguous().view(torch.uint8))
+    )

@@ -1,0 +1,1 @@
+"""Any input as frames whose pixels can be read where they lie."""
