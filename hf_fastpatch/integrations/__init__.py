@@ -1,0 +1,1 @@
+"""Ways into pipelines that users already run."""

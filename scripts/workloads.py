@@ -1,0 +1,97 @@
+"""The benchmark's workloads. Pixels are noise: no engine's speed depends on their values."""
+
+import copy
+import itertools
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from hf_fastpatch.presets import PRESETS
+
+QWEN2, QWEN3, ALPAMAYO = (PRESETS[name].image for name in ("qwen2-vl", "qwen3-vl", "alpamayo"))
+PHONE = {**QWEN2, "max_pixels": 1003520}
+VIDEO = {**PRESETS["qwen3-vl"].video, "size": {"shortest_edge": 4096, "longest_edge": 12582912}}
+ALL_FRAMES = {"do_sample_frames": False}
+
+
+class Workload(NamedTuple):
+    group: str
+    processor: str  # the name of our class
+    config: dict[str, Any]
+    make: Callable[[], Any]
+    kwargs: dict[str, Any] = {}  # noqa: RUF012
+    new_input_each_turn: bool = False
+
+    def build(self, cls: Any) -> Any:
+        return cls(**copy.deepcopy(self.config))
+
+
+_seeds = itertools.count()
+
+
+def noise(*shape: int) -> NDArray[np.uint8]:
+    return np.random.default_rng(next(_seeds)).integers(0, 256, shape, np.uint8)
+
+
+def pillow(count: int, height: int, width: int) -> Callable[[], list[Image.Image]]:
+    return lambda: [Image.fromarray(noise(height, width, 3)) for _ in range(count)]
+
+
+def tensors() -> list[torch.Tensor]:
+    return [torch.from_numpy(noise(3, 1080, 1920)) for _ in range(16)]
+
+
+def ragged() -> list[Image.Image]:
+    sides = np.random.default_rng(next(_seeds)).integers(200, 1401, (32, 2))
+    return [Image.fromarray(noise(height, width, 3)) for height, width in sides]
+
+
+@cache
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
+
+
+def jpeg_paths() -> list[str]:
+    """Decoding time does depend on content: smooth shapes with grain, about 0.45 MB a file."""
+    paths = [str(Path(_scratch_folder().name, f"{index}.jpg")) for index in range(16)]
+    for path in paths:
+        shapes = Image.fromarray(noise(68, 120, 3)).resize((1920, 1080), Image.Resampling.BICUBIC)
+        Image.blend(shapes, Image.fromarray(noise(1080, 1920, 3)), 0.04).save(path, quality=85)
+    return paths
+
+
+IMAGE, PIL = "FastPatchImageProcessor", "FastPatchImageProcessorPil"
+CLIP = "FastPatchQwen3VLVideoProcessor"
+WORKLOADS = {
+    "alpamayo-tensor": Workload("images", IMAGE, ALPAMAYO, tensors),
+    "alpamayo-pil": Workload("images", IMAGE, ALPAMAYO, pillow(16, 1080, 1920)),
+    "photo": Workload("images", IMAGE, QWEN2, pillow(1, 1365, 2048)),
+    "phone": Workload("images", IMAGE, PHONE, pillow(1, 3024, 4032)),
+    "small": Workload("images", IMAGE, QWEN2, pillow(1, 480, 640)),
+    "ragged": Workload("images", IMAGE, QWEN3, ragged, new_input_each_turn=True),
+    "aligned": Workload("images", IMAGE, QWEN3, pillow(4, 1024, 1024), {"do_resize": False}),
+    "serving": Workload(
+        "images", IMAGE, QWEN3, pillow(1, 1080, 1920), {"do_rescale": False, "do_normalize": False}
+    ),
+    "clip": Workload("video", CLIP, VIDEO, lambda: [noise(32, 720, 1280, 3)], ALL_FRAMES),
+    "clip-float": Workload(
+        "video",
+        CLIP,
+        VIDEO,
+        lambda: [torch.from_numpy(noise(32, 3, 448, 768)).float()],
+        {**ALL_FRAMES, "do_resize": False},
+    ),
+    "train-float": Workload(
+        "video", IMAGE, ALPAMAYO, lambda: [t / 255 for t in tensors()], {"do_rescale": False}
+    ),
+    "pil-photo": Workload("pillow", PIL, QWEN2, pillow(1, 1365, 2048)),
+    "pil-alpamayo": Workload("pillow", PIL, ALPAMAYO, pillow(16, 1080, 1920)),
+    "jpeg-paths": Workload("files", IMAGE, ALPAMAYO, jpeg_paths),
+}
