@@ -10,10 +10,10 @@ RADIUS = {"bilinear": 1, "bicubic": 2}
 
 
 class Taps(NamedTuple):
-    """Output i is the sum, over k < count[i], of weights[i, k] * input[start[i] + k]."""
+    """Output i is the sum, over k < counts[i], of weights[i, k] * input[starts[i] + k]."""
 
-    start: NDArray[np.int32]
-    count: NDArray[np.int32]
+    starts: NDArray[np.int32]
+    counts: NDArray[np.int32]
     weights: NDArray[Any]
     precision: int  # fractional bits of integer weights
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from PIL import Image
-from transformers.video_processing_utils import BaseVideoProcessor
+
+from .processors.compat import BaseVideoProcessor
 
 
 def _holds_video(values: torch.Tensor, grids: list[list[int]], temporal: int) -> bool:

@@ -29,8 +29,8 @@ _STRIP_PIXELS = 1 << 19
 
 class _Axis(NamedTuple):
     handle: object
-    start: NDArray[np.int32]
-    count: NDArray[np.int32]
+    starts: NDArray[np.int32]
+    counts: NDArray[np.int32]
 
 
 @lru_cache(maxsize=64)
@@ -40,10 +40,10 @@ def _axis(
     """`isa` is given for a horizontal axis, whose taps are laid out for its vectors."""
     if variant.fused_from:
         taps = float_taps(filter, inputs, outputs)
-        fused_from = variant.fused_from(taps.count)
+        fused_from = variant.fused_from(taps.counts)
     else:
         taps, fused_from = integer_taps(arithmetic, filter, inputs, outputs), None
-    return _Axis(_core.make_axis(inputs, *taps, fused_from, isa), taps.start, taps.count)
+    return _Axis(_core.make_axis(inputs, *taps, fused_from, isa), taps.starts, taps.counts)
 
 
 class _Output(NamedTuple):
@@ -144,8 +144,8 @@ class NativeEngine:
             stop, top = min(first + step, bands.stop), 0
             if not in_place:
                 top, last = first * band_height, stop * band_height - 1
-                bottom = int(down.start[last] + down.count[last]) if down else last + 1
-                top = int(down.start[top]) if down else top
+                bottom = int(down.starts[last] + down.counts[last]) if down else last + 1
+                top = int(down.starts[top]) if down else top
                 views = tuple(rows_view(picture, top, bottom) for picture in pictures)
             _core.write_bands(
                 self.isa,

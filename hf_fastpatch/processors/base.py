@@ -130,12 +130,9 @@ class FastPatchMixin:
         return Options(dtype, bool(cpu_exact))
 
     def _overridden_step(self) -> str | None:
-        own = vars(self).keys()
-        ours = self._our_class()
-        for cls in type(self).__mro__:
-            if cls not in ours.__mro__:
-                own = own | vars(cls).keys()
-        return next((step for step in _REPLACED_STEPS if step in own), None)
+        ours = self._our_class().__mro__
+        owners = [self, *(cls for cls in type(self).__mro__ if cls not in ours)]
+        return next((step for o in owners for step in _REPLACED_STEPS if step in vars(o)), None)
 
     def _decide(self, inputs: list[Any], options: Options, kwargs: dict[str, Any]) -> Call:
         if step := self._overridden_step():

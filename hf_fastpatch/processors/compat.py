@@ -20,7 +20,8 @@ if tuple(int(part) for part in transformers.__version__.split(".")[:2]) < (4, 57
 
 from transformers.image_transforms import convert_to_rgb as _convert_to_rgb
 from transformers.image_utils import SizeDict as SizeDict
-from transformers.processing_utils import ProcessorMixin
+from transformers.processing_utils import ProcessorMixin as ProcessorMixin
+from transformers.video_processing_utils import BaseVideoProcessor as BaseVideoProcessor
 
 
 def _module(name: str) -> Any:

@@ -70,8 +70,11 @@ def _read_array(name: str, array: Array, reading: Reading) -> Frame:
     # Where upstream has a result of its own for 1 or 4 channels, they are left for it to handle.
     if reading.convert_rgb and len(pixels) == 1 and reading.normalizes_rgb:
         shape = (3, *pixels.shape[1:])
-        is_tensor = isinstance(pixels, torch.Tensor)
-        pixels = torch.broadcast_to(pixels, shape) if is_tensor else np.broadcast_to(pixels, shape)
+        pixels = (
+            pixels.expand(shape)
+            if isinstance(pixels, torch.Tensor)
+            else np.broadcast_to(pixels, shape)
+        )
     frame = array_frame(name, pixels)
     means_rgb = reading.data_format is None or (reading.normalizes_rgb and not reading.video)
     if reading.convert_rgb and len(pixels) == 4 and means_rgb:

@@ -43,7 +43,15 @@ def batch_videos(videos: Any) -> list[Any]:
         if is_array(value) or isinstance(value, Image.Image):
             frames.append(value)
             return numbered(len(frames) - 1, 1)[0]
+        if not isinstance(value, str):
+            raise ValueError(f"videos holds a {type(value).__name__}; give frames, arrays or paths")
         return value
 
-    batch = make_batched_videos(stand_in(videos))
-    return [look_up(video, frames) if is_array(video) else video for video in batch]
+    def real(value: Any) -> Any:
+        if isinstance(value, str):
+            return value
+        return (
+            frames[value.flat[0]] if is_array(value) and value.ndim == 3 else list(map(real, value))
+        )
+
+    return real(make_batched_videos(stand_in(videos)))

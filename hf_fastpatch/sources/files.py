@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -31,7 +32,7 @@ def _orientation(image: Image.Image) -> int:
     # ImageOps.exif_transpose also rewrites the tags, which fails on many cameras' malformed ones.
     # The base class's getexif, unlike the PNG plugin's, does not decode the pixels.
     if image.format != "TIFF":  # Pillow turns these upright itself
-        with suppress(SyntaxError):
+        with suppress(SyntaxError, struct.error):
             return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
     return 1
 

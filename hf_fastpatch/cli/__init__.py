@@ -1,0 +1,70 @@
+"""The command line. Commands load only once they are chosen, so `--help` imports no torch."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from ..presets import PRESETS
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hf-fastpatch", description="Fast, bit-exact Qwen-VL image and video preprocessing."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, default: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        settings = sub.add_argument_group(f"settings (default: {default})")
+        source = settings.add_mutually_exclusive_group()
+        source.add_argument("--model", metavar="ID_OR_DIR", help="a checkpoint to take them from")
+        source.add_argument("--preset", choices=list(PRESETS), help="published settings, offline")
+        for bound, text in (("min", "fewest"), ("max", "most")):
+            settings.add_argument(
+                f"--{bound}-pixels", type=_positive, metavar="N", help=f"{text} pixels per image"
+            )
+        return sub
+
+    verify = command(
+        "verify",
+        "Compare our bytes and speed with upstream's; exit 1 on any difference.",
+        "qwen3-vl; alpamayo for the generated batch",
+    )
+    verify.add_argument("paths", nargs="*", type=Path, metavar="FILE_OR_FOLDER")
+    verify.add_argument("--pillow", action="store_true", help="use the Pillow-based processor")
+
+    run = command("run", "Preprocess files into one safetensors file each.", "qwen3-vl")
+    run.add_argument("paths", nargs="+", type=Path, metavar="FILE_OR_FOLDER")
+    run.add_argument("-o", "--output", required=True, type=Path, metavar="DIR")
+    run.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
+    run.add_argument("--overwrite", action="store_true", help="replace earlier results")
+
+    show = command("show", "Count an image's tokens and draw their grid and order.", "qwen3-vl")
+    show.add_argument("image", type=Path, metavar="IMAGE")
+    show.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: IMAGE.tokens.png")
+
+    export = command("export", "Make a Hub repository that loads our processors.", "SOURCE's")
+    export.add_argument("source", nargs="?", metavar="SOURCE", help="a folder, Hub id or preset")
+    export.add_argument("dest", type=Path, metavar="DEST", help="a new or empty folder")
+    export.add_argument("--push", metavar="REPO_ID", help="also upload it")
+    export.add_argument("--public", action="store_true", help="create the repository as public")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return int(import_module(f".{args.command}", __name__).main(args))
+    except (ImportError, OSError, ValueError) as error:
+        print(f"hf-fastpatch: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
