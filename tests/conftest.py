@@ -1,0 +1,70 @@
+import os
+import tempfile
+
+_home = tempfile.TemporaryDirectory()
+os.environ.update(HF_HOME=_home.name, HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
+for _name in ("HF_FASTPATCH_ENGINE", "HF_FASTPATCH_ISA", "HF_TOKEN"):
+    os.environ.pop(_name, None)
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+import tiny_models
+
+import hf_fastpatch
+
+try:
+    from hf_fastpatch.engines import native
+except ImportError as error:
+    pytest.exit(f'The C++ core is not built ({error}). Run: pip install -e ".[test]"', 1)
+
+settings.register_profile(
+    "seeded",
+    max_examples=int(os.environ.get("HF_FASTPATCH_TEST_EXAMPLES", 40)),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_slate():
+    torch.set_num_threads(1)
+    yield
+    hf_fastpatch.disable()
+
+
+@pytest.fixture(params=[*native.INSTRUCTION_SETS, "portable"])
+def engine(request, monkeypatch):
+    """Forces each instruction set in turn, then the portable engine."""
+    variable = "HF_FASTPATCH_ENGINE" if request.param == "portable" else "HF_FASTPATCH_ISA"
+    monkeypatch.setenv(variable, request.param)
+    return request.param
+
+
+@pytest.fixture(params=[1, 2], ids=["1thread", "2threads"])
+def threads(request, monkeypatch, clean_slate):
+    torch.set_num_threads(request.param)
+    if request.param > 1:  # small inputs then take the paths of large ones
+        monkeypatch.setattr(native, "_BYTES_PER_THREAD", 1)
+        monkeypatch.setattr(native, "_STREAMING_BYTES", 0)
+        monkeypatch.setattr(native, "_STRIP_PIXELS", 2000)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    return {
+        kind: tiny_models.build(tmp_path_factory.mktemp(kind), kind) for kind in tiny_models.KINDS
+    }
+
+
+@pytest.fixture(params=tiny_models.KINDS)
+def checkpoint(request, checkpoints):
+    return checkpoints[request.param]

@@ -1,0 +1,197 @@
+"""The Triton engine: on a GPU where there is one, and otherwise in Triton's interpreter."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import (
+    ALPAMAYO,
+    LAYOUTS,
+    SIZE_PER_CALL,
+    Fast,
+    Video3,
+    assert_engine,
+    assert_same,
+    budget,
+    noise,
+    ours,
+    pattern,
+    picture,
+    run_python,
+    upstream,
+)
+
+pytest.importorskip("triton")
+
+from hf_fastpatch.engines import gpu
+
+CUDA = torch.cuda.is_available()
+DEVICE = "cuda" if CUDA else "cpu"
+needs_gpu = pytest.mark.skipif(not CUDA, reason="needs a CUDA GPU")
+SMALL = SIZE_PER_CALL | budget(784, 3136)
+
+
+@pytest.fixture(autouse=True)
+def triton_engine(monkeypatch):
+    monkeypatch.setenv("HF_FASTPATCH_ENGINE", "triton")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    modes, launch = [], gpu._launch
+    monkeypatch.setattr(gpu, "_launch", lambda *args: (modes.append(args[-1]), launch(*args)))
+    return modes
+
+
+def assert_cpu_bits(inputs, cls=Fast, config=SMALL, clean=None, dtype=None, **kwargs):
+    options = {"device": DEVICE, "cpu_exact": True, "output_dtype": dtype}
+    assert_engine(ours(cls, config), inputs, "triton", **options, **kwargs)
+    expected = upstream(cls, config)(inputs if clean is None else clean, **kwargs)
+    expected[cls._values_key] = expected[cls._values_key].to(DEVICE, dtype)
+    assert_same(ours(cls, config)(inputs, **options, **kwargs), expected)
+
+
+def test_every_layout():
+    pixels = [
+        pattern("saturated", 30 + 7 * seed, 99 - 5 * seed, seed) for seed in range(len(LAYOUTS))
+    ]
+    assert_cpu_bits([layout(p) for layout, p in zip(LAYOUTS.values(), pixels, strict=True)])
+    assert_cpu_bits(pixels[0][::-1, :, ::-1], clean=pixels[0][::-1, :, ::-1].copy())
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        {"resample": Image.Resampling.BILINEAR},
+        {"patch_size": 5, "merge_size": 3, "temporal_patch_size": 3},
+        {"do_rescale": False, "do_normalize": False},
+        {"dtype": torch.bfloat16},
+        {"dtype": torch.float16},
+    ],
+    ids=str,
+)
+def test_settings(kwargs):
+    assert_cpu_bits([picture(9, 13), picture(56, 56), picture(150, 260)], **kwargs)
+
+
+def test_video():
+    config = budget(1024, 20000)
+    assert_cpu_bits(
+        [noise(3, 70, 90, 3), noise(2, 32, 64, 3)], Video3, config, do_sample_frames=False
+    )
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
+def test_floats_at_their_final_size(dtype):
+    assert_cpu_bits(noise(2, 3, 28, 56).astype(np.float32) / np.float32(1.3), dtype=dtype)
+
+
+def test_out():
+    expected = upstream(config=SMALL)(picture())["pixel_values"]
+    out = torch.zeros_like(expected, device=DEVICE)
+    assert (
+        ours(config=SMALL)(picture(), device=DEVICE, cpu_exact=True, out=out)["pixel_values"] is out
+    )
+    assert torch.equal(out.cpu(), expected)
+
+
+def test_a_resident_ragged_batch_takes_one_launch(launches):
+    images = [torch.from_numpy(noise(3, 28 + 3 * n, 56 - 2 * n)).to(DEVICE) for n in range(8)]
+    ours(config=SMALL)(images[1], cpu_exact=True)
+    launches.clear()
+    ours(config=SMALL)(images, cpu_exact=True)
+    assert len(launches) == 1
+
+
+def test_a_batch_split_over_launches(monkeypatch):
+    monkeypatch.setattr(gpu, "_MOST_FRAMES", 3)
+    assert_cpu_bits(noise(7, 40, 50, 3), Video3, budget(1024, 9000), do_sample_frames=False)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.BILINEAR])
+def test_the_default_gives_upstreams_gpu_arithmetic(monkeypatch, dtype, resample):
+    if not CUDA:  # this sends upstream down its GPU route: to float32, resize, clamp and round
+        from torchvision.transforms.v2.functional import _geometry
+
+        if not hasattr(_geometry, "_do_native_uint8_resize_on_cpu"):
+            pytest.skip("this torchvision cannot take its GPU route on the CPU")
+        monkeypatch.setattr(_geometry, "_do_native_uint8_resize_on_cpu", lambda _: False)
+    sizes = [(90, 130), (56, 56), (90, 130), (11, 17)]
+    images = [pattern("saturated", *size, seed).astype(dtype) for seed, size in enumerate(sizes)]
+    processor, kwargs = ours(config=SMALL), {"device": DEVICE, "resample": resample}
+    expected = upstream(config=SMALL)(images, **kwargs)
+    plan = processor._decide(images, processor._take_options({}), kwargs).plan
+    plan.cpu_exact = False
+    out = torch.zeros(plan.shape, device=DEVICE)
+    gpu.TritonEngine().write(plan, out)
+    assert_same({"pixel_values": out}, {"pixel_values": expected["pixel_values"]})
+
+
+def test_the_kernel_compiles_for_an_h100():
+    """The interpreter accepts more than the compiler does, and compiling needs no GPU."""
+    code = """
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import ASTSource
+        from hf_fastpatch.engines import gpu_kernel as k
+
+        cases = [(0, "uint8", "u8"), (1, "float32", "i32"), (2, "bfloat16", "i16")]
+        cases += [(3, "float32", "i32"), (3, "float16", "i16"), (3, "bfloat16", "i16")]
+        for mode, element, stored in cases:
+            names = k.write_tiles.arg_names
+            constants = dict(zip(names[4:], (mode, element, 14, 2, 2, k.TILE_ROWS, k.TILE_COLUMNS)))
+            types = dict(zip(names, ["*i64", "*i32", "*i32", f"*{stored}"] + ["constexpr"] * 7))
+            source = ASTSource(k.write_tiles, types, constants)
+            options = {"enable_fp_fusion": False}
+            ptx = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"]
+            assert ("div.rn.f32" in ptx) == (mode == 3) and "fma." not in ptx and ".ftz" not in ptx
+    """
+    env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": os.environ["HF_HOME"]}
+    run_python(code, env=env)
+
+
+@needs_gpu
+@pytest.mark.parametrize("engine", ["triton", "portable"])
+@pytest.mark.parametrize("resident", [True, False])
+def test_full_sizes_on_a_gpu(monkeypatch, engine, resident):
+    monkeypatch.setenv("HF_FASTPATCH_ENGINE", engine)
+    on_host = [picture(1080, 1920), picture(333, 777), picture(3024, 4032), picture(320, 576)] * 2
+    images = [torch.from_numpy(np.array(i)).cuda() for i in on_host] if resident else on_host
+    processor, stock = ours(config=ALPAMAYO), upstream(config=ALPAMAYO)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert_engine(processor, images, engine, device="cuda")
+        assert_same(processor(images, device="cuda"), stock(images, device="cuda"))
+        exact = processor(images, device="cuda", cpu_exact=True)["pixel_values"]
+        assert exact.is_cuda and torch.equal(exact.cpu(), stock(on_host)["pixel_values"])
+
+
+@needs_gpu
+@pytest.mark.parametrize("cpu_exact", [True, False])
+def test_new_sizes_neither_synchronise_nor_compile(cpu_exact):
+    import triton
+
+    images = [torch.from_numpy(noise(3, 500 + n, 777 + 3 * n)).cuda() for n in range(9)]
+    processor, compiled = ours(config=ALPAMAYO, cpu_exact=cpu_exact), []
+    processor(images[0])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with triton.knobs.runtime.scope():
+            triton.knobs.runtime.jit_post_compile_hook = lambda **info: compiled.append(info)
+            for count in range(2, 9):
+                processor(images[1:count])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not compiled
+
+
+@needs_gpu
+@pytest.mark.parametrize("resident", [True, False])
+def test_peak_memory_with_cpu_exact(resident):
+    frame = torch.from_numpy(noise(3, 1080, 1920)).cuda() if resident else picture(1080, 1920)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    values = ours(config=ALPAMAYO)([frame] * 16, device="cuda", cpu_exact=True)["pixel_values"]
+    assert torch.cuda.max_memory_allocated() - before <= 1.5 * values.nbytes

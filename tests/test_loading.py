@@ -1,0 +1,218 @@
+"""`enable`, `disable`, `swap_in`, subclasses and saving."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support import (
+    TRANSFORMERS,
+    Fast,
+    Pil,
+    Video2,
+    Video3,
+    assert_same,
+    noise,
+    ours,
+    picture,
+    run_python,
+    upstream,
+)
+from transformers import AutoImageProcessor, AutoProcessor, AutoVideoProcessor
+from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+from transformers.processing_utils import ProcessorMixin
+
+from hf_fastpatch import disable, enable, explain, swap_in
+from hf_fastpatch.integrations import vllm_plugin
+
+MODEL_TYPES = [k for k, v in IMAGE_PROCESSOR_MAPPING_NAMES.items() if "Qwen2VLImage" in str(v)]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def loads_ours(checkpoint):
+    return type(AutoImageProcessor.from_pretrained(checkpoint)) is Fast
+
+
+def test_they_are_subclasses_of_upstreams():
+    from transformers.image_processing_utils_fast import BaseImageProcessorFast
+
+    assert issubclass(Fast, transformers.Qwen2VLImageProcessorFast)
+    assert issubclass(Fast, BaseImageProcessorFast)
+    assert issubclass(Video2, transformers.Qwen2VLVideoProcessor)
+    assert issubclass(Video3, transformers.Qwen3VLVideoProcessor)
+
+
+def test_importing_changes_nothing_and_says_nothing(checkpoints):
+    code = """
+        import sys, hf_fastpatch
+        assert "torch" not in sys.modules
+        from hf_fastpatch import FastPatchImageProcessor, enable
+        import torch, transformers
+        loaded = transformers.AutoProcessor.from_pretrained(sys.argv[1])
+        assert "FastPatch" not in type(loaded.image_processor).__name__
+        print("ours:", file=sys.stderr)
+        FastPatchImageProcessor()(torch.zeros(3, 45, 70, dtype=torch.uint8))
+        assert not torch.cuda.is_initialized() and "hf_fastpatch.engines.gpu" not in sys.modules
+    """
+    said = run_python(code, checkpoints["qwen3_vl"]).stderr
+    assert said.endswith("ours:\n") and "deprecated" not in said
+
+
+def test_every_way_of_loading(checkpoint):
+    stock = AutoProcessor.from_pretrained(checkpoint)
+    video = Video3 if "Qwen3" in type(stock).__name__ else Video2
+    enable()
+    for processor in (
+        AutoProcessor.from_pretrained(checkpoint),
+        type(stock).from_pretrained(checkpoint),
+        transformers.pipeline("image-text-to-text", checkpoint).processor,
+    ):
+        assert type(processor) is type(stock)
+        assert (type(processor.image_processor), type(processor.video_processor)) == (Fast, video)
+    assert loads_ours(checkpoint)
+    assert type(AutoVideoProcessor.from_pretrained(checkpoint)) is video
+    assert type(AutoProcessor.from_pretrained(checkpoint, use_fast=False).image_processor) is Pil
+    if TRANSFORMERS >= (5, 4):
+        assert type(AutoImageProcessor.from_pretrained(checkpoint, backend="pil")) is Pil
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_every_model_type_that_maps_to_this_processor(tmp_path, model_type):
+    (tmp_path / "preprocessor_config.json").write_text("{}")
+    config = object.__new__(transformers.CONFIG_MAPPING[model_type])
+    stock = AutoImageProcessor.from_pretrained(tmp_path, config=config, use_fast=True)
+    with enable():
+        loaded = AutoImageProcessor.from_pretrained(tmp_path, config=config, use_fast=True)
+    assert type(loaded)._upstream is type(stock)
+
+
+def test_other_models_and_their_remote_code_are_untouched(checkpoints, tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text(
+        '{"image_processor_type": "CLIPImageProcessor"}'
+    )
+    enable()
+    assert type(AutoImageProcessor.from_pretrained(tmp_path)).__name__.startswith("CLIP")
+
+    custom = Path(shutil.copytree(checkpoints["qwen3_vl"], tmp_path / "custom"))
+    stock = Fast._upstream
+    (custom / "mine.py").write_text(
+        f"from {stock.__module__} import {stock.__name__} as Base\nclass Mine(Base): pass"
+    )
+    config = json.loads((custom / "preprocessor_config.json").read_text())
+    config["auto_map"] = {"AutoImageProcessor": "mine.Mine"}
+    (custom / "preprocessor_config.json").write_text(json.dumps(config))
+    assert (
+        type(AutoImageProcessor.from_pretrained(custom, trust_remote_code=True)).__name__ == "Mine"
+    )
+
+
+def test_enable_is_idempotent_and_exactly_reversible(checkpoints):
+    checkpoint = checkpoints["qwen2_vl"]
+    touched = [ProcessorMixin, *(cls._upstream for cls in (Fast, Pil, Video2, Video3))]
+    before = [dict(vars(cls)) for cls in touched]
+    enable()
+    enable()
+    with enable():
+        assert loads_ours(checkpoint)
+    assert loads_ours(checkpoint)
+    disable()
+    assert not loads_ours(checkpoint)
+    disable()
+    with pytest.raises(KeyError), enable():
+        assert loads_ours(checkpoint)
+        raise KeyError
+    assert not loads_ours(checkpoint)
+    assert [dict(vars(cls)) for cls in touched] == before
+
+
+@pytest.mark.parametrize("use_fast", [True, False])
+def test_swap_in_keeps_the_arithmetic(checkpoint, use_fast):
+    processor = AutoProcessor.from_pretrained(checkpoint, use_fast=use_fast)
+    call = {"text": ["<|image_pad|>"], "images": [picture(300, 400)], "return_tensors": "pt"}
+    expected = processor(**call)
+    assert swap_in(swap_in(processor)) is processor
+    assert type(processor.image_processor) is (Fast if use_fast else Pil)
+    assert [r.engine for r in explain(processor, picture(), videos=noise(4, 64, 64, 3))] == [
+        "native"
+    ] * 2
+    assert_same(processor(**call), expected)
+
+
+def test_swap_in_refuses_and_changes_nothing(checkpoints):
+    with pytest.raises(TypeError, match="does not support CLIP"):
+        swap_in(transformers.CLIPImageProcessor())
+
+    class Custom(Video3._upstream):
+        pass
+
+    processor = AutoProcessor.from_pretrained(checkpoints["qwen3_vl"])
+    processor.video_processor = Custom()
+    with pytest.raises(TypeError, match=r"Custom is a subclass.*FastPatchQwen3VLVideoProcessor"):
+        swap_in(processor)
+    assert type(processor.image_processor) is Fast._upstream
+
+
+@pytest.mark.parametrize("cls", [Fast, Pil, Video3])
+@pytest.mark.parametrize("step", ["resize", "normalize"])
+def test_a_subclass_is_obeyed(cls, step):
+    def darkening(base):
+        def method(self, *args, **kwargs):
+            return getattr(base, step)(self, *args, **kwargs) // 2
+
+        return type("Dark", (base,), {step: method})
+
+    config = ours(cls).to_dict()
+    inputs = noise(4, 45, 70, 3)
+    processor = ours(darkening(cls), config)
+    assert_same(processor(inputs), ours(darkening(cls._upstream), config)(inputs))
+    assert f"Dark overrides {step}" in explain(processor, inputs)[0].reason
+    assert processor.to_dict()[cls._type_key] == "Dark"
+
+
+def test_an_override_on_the_instance_is_obeyed_and_files_still_read_right(tmp_path):
+    picture().save(tmp_path / "a.bmp")
+    pair = ours(), upstream()
+    for processor in pair:
+        processor.normalize = lambda image, *args, **kwargs: -image
+    expected = pair[1]([picture()] * 2)["pixel_values"].half()
+    flipped = noise(45, 70, 3)[..., ::-1].copy()[..., ::-1]
+    actual = pair[0]([tmp_path / "a.bmp", flipped], output_dtype=torch.float16)["pixel_values"]
+    assert torch.equal(actual, expected)
+
+
+def test_a_subclass_that_only_sets_defaults_stays_native():
+    defaults = {"patch_size": 8, "max_video_tokens": 9, "cap_pixels_per_frame": True}
+    pair = [type("Small", (base,), defaults)() for base in (Video3, Video3._upstream)]
+    assert explain(pair[0], noise(4, 64, 64, 3))[0].engine == "native"
+    assert_same(*(processor(noise(4, 64, 64, 3)) for processor in pair))
+
+
+@pytest.mark.parametrize("use_fast", [True, False])
+@pytest.mark.parametrize("how", ["enable", "swap_in"])
+def test_saved_files_are_byte_identical(checkpoint, tmp_path, use_fast, how):
+    def save(name, processor):
+        processor(text=["<|image_pad|>"], images=[picture()])
+        processor.save_pretrained(tmp_path / name / "full")
+        processor.image_processor.save_pretrained(tmp_path / name / "parts")
+        processor.video_processor.save_pretrained(tmp_path / name / "parts")
+        return contents(tmp_path / name / "full"), contents(tmp_path / name / "parts")
+
+    expected = save("upstream", AutoProcessor.from_pretrained(checkpoint, use_fast=use_fast))
+    if how == "enable":
+        enable()
+    processor = swap_in(AutoProcessor.from_pretrained(checkpoint, use_fast=use_fast))
+    processor.image_processor.output_dtype = torch.float16
+    assert save("ours", processor) == expected
+
+
+@pytest.mark.parametrize(("value", "on"), [(None, False), ("0", False), ("1", True)])
+def test_the_vllm_plugin_is_opt_in(checkpoints, monkeypatch, value, on):
+    monkeypatch.setattr(os, "environ", {**os.environ, "HF_FASTPATCH_VLLM": value or ""})
+    vllm_plugin.register()
+    assert loads_ours(checkpoints["qwen3_vl"]) == on

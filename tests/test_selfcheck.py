@@ -1,0 +1,115 @@
+"""The self-check catches wrong arithmetic, and so does this suite."""
+
+import os
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    ROOT,
+    Fast,
+    Pil,
+    assert_parity,
+    assert_same,
+    noise,
+    ours,
+    picture,
+    run_python,
+    upstream,
+)
+
+from hf_fastpatch import explain
+from hf_fastpatch.engines import choice, native, selfcheck, variants
+
+
+@pytest.fixture(autouse=True)
+def forgetful():
+    caches = native._axis, selfcheck.passes, choice._report_mismatch
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+def weight_off_by_one(monkeypatch):
+    real = native.integer_taps
+
+    def wrong(*args):
+        taps = real(*args)
+        taps.weights[:, 0] += 1
+        return taps
+
+    monkeypatch.setattr(native, "integer_taps", wrong)
+
+
+def reciprocal_for_division(monkeypatch):
+    def wrong(steps, *_):
+        _, mean, deviation = steps.affine().T[:, :, None]
+        return (np.arange(256, dtype=np.float32) - mean) * (1 / deviation)
+
+    monkeypatch.setattr(native, "kernel_values", wrong)
+
+
+faults = pytest.mark.parametrize("fault", [weight_off_by_one, reciprocal_for_division])
+
+
+@faults
+def test_a_fault_that_slips_past_the_self_check_turns_parity_red(monkeypatch, fault):
+    assert_parity(picture(90, 130))
+    native._axis.cache_clear()
+    fault(monkeypatch)
+    monkeypatch.setattr(choice, "passes", lambda *_: True)
+    with pytest.raises(AssertionError, match="values differ"):
+        assert_parity(picture(90, 130))
+
+
+@faults
+def test_the_portable_engine_takes_over_and_says_so_once(monkeypatch, fault):
+    fault(monkeypatch)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_same(ours()(picture(90, 130)), upstream()(picture(90, 130)))
+    assert ["failed its self-check" in str(warning.message) for warning in caught] == [True]
+    with pytest.raises(AssertionError, match="self-check"):  # a fallback cannot pass for the kernel
+        assert_parity(picture(90, 130))
+
+
+@pytest.mark.parametrize(("cls", "dtype"), [(Pil, np.uint8), (Fast, np.float32)])
+def test_exactly_one_variant_matches(cls, dtype):
+    processor = ours(cls)
+    plan = processor._decide([noise(45, 70, 3).astype(dtype)], processor._take_options({}), {}).plan
+    work = selfcheck.Work(plan.steps, plan.input_dtype, torch.float32, plan.device, True, True)
+    fused = [
+        v
+        for v in variants.candidates(plan.steps.arithmetic, plan.input_dtype)
+        if not v.torch_resizes
+    ]
+    assert sum(selfcheck.passes(native.NativeEngine("scalar", v), work) for v in fused) == 1
+
+
+def test_an_unknown_float_order_leaves_only_the_resize_to_torch(monkeypatch):
+    monkeypatch.setattr(variants, "_FLOAT", variants._FLOAT[-1:])
+    pixels = noise(45, 70, 3).astype(np.float32)
+    (record,) = explain(ours(), pixels)
+    assert record.engine == "native" and "torch resizes" in record.reason
+    assert_same(ours()(pixels), upstream()(pixels))
+
+
+def test_torchs_default_capability():
+    code = """
+        from support import *
+        assert_parity(noise(300, 500, 3), config=ALPAMAYO, **budget(1, 9000))
+        assert_parity(noise(300, 500, 3).astype("float32"), config=ALPAMAYO, **budget(1, 9000))
+        assert_same(ours()(picture(), resample=2), upstream()(picture(), resample=2))
+    """
+    run_python(code, env={**os.environ, "ATEN_CPU_CAPABILITY": "default"}, cwd=ROOT / "tests")
+
+
+def test_an_install_without_the_core(monkeypatch):
+    monkeypatch.setattr(choice, "_optional", lambda _: "No module named '_core'")
+    (record,) = explain(ours(), picture())
+    assert record.engine == "portable" and "C++ compiler" in record.reason
+    assert_same(ours()(picture()), upstream()(picture()))
