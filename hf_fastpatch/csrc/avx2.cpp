@@ -98,12 +98,15 @@ void deinterleave(const uint8_t* pixels, int pixel_bytes, Index n, uint8_t* cons
 }
 
 // Each half of a vector is one line's block, so two vectors cover the four lines.
-template <int Digits>
-void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
-                       const Ahead& ahead) {
+template <int Digits, int Steps>
+void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
+                       uint8_t* const* out_lines, const Ahead& ahead) {
+  const uint8_t* const in[kLines] = {in_lines[0], in_lines[1], in_lines[2], in_lines[3]};
+  uint8_t* const out[kLines] = {out_lines[0], out_lines[1], out_lines[2], out_lines[3]};
   const __m256i half = _mm256_set1_epi32(1 << (blocks.precision - 1));
   const __m256i precision = _mm256_set1_epi32(blocks.precision);
-  const Index count = blocks.count, steps = blocks.steps, split = blocks.split;
+  const Index count = blocks.count, steps = Steps ? Steps : blocks.steps,
+              split = Steps ? 1 : blocks.split;
   const Index per_block = 4 / split, ahead_step = ahead.bytes / count + 1;
   const int32_t* const bases = blocks.base.data();
   const uint8_t* const shuffles = blocks.shuffle.data();
@@ -111,9 +114,7 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* 
   Index fetched = 0;
   for (Index block = 0; block < count; ++block) {
     for (; fetched < (block + 1) * ahead_step; fetched += 64) {
-      for (uintptr_t line : ahead.line) {
-        _mm_prefetch(reinterpret_cast<const char*>(line + fetched), _MM_HINT_T1);
-      }
+      for (uintptr_t line : ahead.line) prefetch(line + fetched);
     }
     const __m256i shuffle[2] = {load_twice(shuffles + 32 * block),
                                 load_twice(shuffles + 32 * block + 16)};
@@ -149,18 +150,26 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* 
   }
 }
 
+// Downscales of up to four times have their steps unrolled; Steps = 0 takes any.
+template <int Digits>
+constexpr decltype(&horizontal_blocks<Digits, 0>) kHorizontal[] = {
+    horizontal_blocks<Digits, 0>, horizontal_blocks<Digits, 1>, horizontal_blocks<Digits, 2>,
+    horizontal_blocks<Digits, 3>, horizontal_blocks<Digits, 4>};
+
 void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
                 const Ahead& ahead) {
-  (blocks.digits == 1 ? horizontal_blocks<1> : horizontal_blocks<2>)(blocks, in, out, ahead);
+  const Index steps = blocks.split == 1 && blocks.steps <= 4 ? blocks.steps : 0;
+  (blocks.digits == 1 ? kHorizontal<1> : kHorizontal<2>)[steps](blocks, in, out, ahead);
 }
 
-template <int Digits>
-void vertical_digits(const Column column, Index n, uint8_t* out) {
+template <int Digits, int Pairs>
+void vertical_pairs(const Column column, Index n, uint8_t* __restrict out) {
+  const Index pairs = Pairs ? Pairs : column.pairs;
   const __m256i zero = _mm256_setzero_si256(), precision = _mm256_set1_epi32(column.precision);
   const __m256i half = _mm256_set1_epi32(1 << (column.precision - 1));
   for (Index x = 0; x < n; x += 32) {
     __m256i sums[2][4] = {{half, half, half, half}, {zero, zero, zero, zero}};
-    for (Index pair = 0; pair < column.pairs; ++pair) {
+    for (Index pair = 0; pair < pairs; ++pair) {
       const __m256i a = load(column.rows[2 * pair] + x), b = load(column.rows[2 * pair + 1] + x);
       const __m256i low = _mm256_unpacklo_epi8(a, b), high = _mm256_unpackhi_epi8(a, b);
       const __m256i words[4] = {_mm256_unpacklo_epi8(low, zero), _mm256_unpackhi_epi8(low, zero),
@@ -181,8 +190,14 @@ void vertical_digits(const Column column, Index n, uint8_t* out) {
   }
 }
 
+template <int Digits>
+constexpr decltype(&vertical_pairs<Digits, 0>) kVertical[] = {
+    vertical_pairs<Digits, 0>, vertical_pairs<Digits, 1>, vertical_pairs<Digits, 2>,
+    vertical_pairs<Digits, 3>, vertical_pairs<Digits, 4>, vertical_pairs<Digits, 5>,
+    vertical_pairs<Digits, 6>, vertical_pairs<Digits, 7>};
+
 void vertical(const Column& column, Index n, uint8_t* out) {
-  (column.wide ? vertical_digits<2> : vertical_digits<1>)(column, n, out);
+  (column.wide ? kVertical<2> : kVertical<1>)[column.pairs <= 7 ? column.pairs : 0](column, n, out);
 }
 
 void stream(uint8_t* out, const uint8_t* in, Index bytes) {

@@ -97,6 +97,15 @@ void check_windows(const Taps& taps) {
   }
 }
 
+bool is_identity(const Taps& taps) {
+  bool same = taps.inputs == taps.outputs && taps.width == 1;
+  for (Index i = 0; same && i < taps.outputs; ++i) {
+    same = taps.start[i] == i && (taps.weight.empty() ? taps.float_weight[i] == 1
+                                                      : taps.weight[i] == 1 << taps.precision);
+  }
+  return same;
+}
+
 PyObject* make_axis(PyObject* args) {
   auto axis = std::make_unique<Axis>();
   Taps& taps = axis->taps;
@@ -125,6 +134,7 @@ PyObject* make_axis(PyObject* args) {
     axis->wide = low < INT16_MIN || high > INT16_MAX;
   }
   check_windows(taps);
+  axis->identity = is_identity(taps);
   if (isa) {
     axis->arranged_for = kernels_named(isa);
     if (!taps.weight.empty()) axis->blocks = axis->arranged_for->arrange(taps);

@@ -10,31 +10,35 @@
 namespace fastpatch {
 namespace {
 
-// Collects output in L1 and passes it on in whole cache lines, which streaming stores need.
+// Takes one patch at a time. Kernels overshoot, so a patch goes straight to the output only where
+// later ones will cover that up. Otherwise, and for streaming stores, which need whole cache lines,
+// it passes through L1.
 class Writer {
  public:
-  Writer(const Job& job, Index most)
+  Writer(const Job& job, Index patch_bytes, Index patches)
       : kernels_(*job.kernels),
         streaming_(job.streaming && kernels_.stream),
-        buffer_(1, most + 64),
-        out_(job.out) {}
+        patch_bytes_(patch_bytes),
+        buffer_(1, patch_bytes + 64),
+        out_(job.out),
+        end_(job.out + patch_bytes * patches) {}
 
-  uint8_t* cursor() const { return buffer_[0] + held_; }
+  uint8_t* next_patch() const { return direct() ? out_ : buffer_[0] + held_; }
 
-  void commit(Index bytes) {
-    held_ += bytes;
-    Index done = held_;
+  void commit() {
+    Index done = patch_bytes_;
     if (streaming_) {
+      held_ += patch_bytes_;
       const Index head = std::min<Index>(held_, (0 - reinterpret_cast<uintptr_t>(out_)) % 64);
       if (head) std::memcpy(out_, buffer_[0], head);
       done = head + (held_ - head) / 64 * 64;
       kernels_.stream(out_ + head, buffer_[0] + head, done - head);
-      std::memmove(buffer_[0], buffer_[0] + done, 64);
-    } else {
+      held_ -= done;
+      if (held_) std::memmove(buffer_[0], buffer_[0] + done, 64);
+    } else if (!direct()) {
       std::memcpy(out_, buffer_[0], done);
     }
     out_ += done;
-    held_ -= done;
   }
 
   void finish() {
@@ -43,23 +47,30 @@ class Writer {
   }
 
  private:
+  bool direct() const { return !streaming_ && end_ - out_ >= patch_bytes_ + kSlack; }
+
   const Kernels& kernels_;
   const bool streaming_;
+  const Index patch_bytes_;
   Lines<uint8_t> buffer_;
   uint8_t* out_;
+  const uint8_t* const end_;
   Index held_ = 0;
 };
 
-// Packs a patch's rows. Each copy overshoots to 16 elements, and the next one covers that up.
+// Each copy overshoots to 16 elements, and the next one covers that up.
+template <int Side, class T>
+void gather_square(const T* in, Index stride, T* out) {
+  for (int y = 0; y < Side; ++y) std::memcpy(out + y * Side, in + y * stride, 16 * sizeof(T));
+}
+
+// Packs a patch's rows together, with the published sizes unrolled.
 template <class T>
 void gather(const T* in, Index stride, Index height, Index width, T* out) {
-  if (width <= 16) {
-    for (Index y = 0; y < height; ++y)
-      std::memcpy(out + y * width, in + y * stride, 16 * sizeof(T));
-  } else {
-    for (Index y = 0; y < height; ++y)
-      std::memcpy(out + y * width, in + y * stride, width * sizeof(T));
-  }
+  if (height == 16 && width == 16) return gather_square<16>(in, stride, out);
+  if (height == 14 && width == 14) return gather_square<14>(in, stride, out);
+  for (Index y = 0; y < height; ++y)
+    std::memcpy(out + y * width, in + y * stride, width * sizeof(T));
 }
 
 void fill_tables(const Job& job, ValueTable* tables) {
@@ -86,7 +97,8 @@ class Bands {
         area_bytes_(area_ * bytes_of(job.element)),
         band_(3 * frames_ * height_, width_),
         patch_(3, frames_ * area_),
-        writer_(job, 3 * job.temporal * area_bytes_) {
+        writer_(job, 3 * job.temporal * area_bytes_,
+                (job.stop_band - job.first_band) * job.merge * (width_ / job.patch_width)) {
     if constexpr (sizeof(T) == 4) {
       std::memcpy(affine_, job.values, sizeof affine_);
     } else if (job.element != Element::u8) {
@@ -128,19 +140,20 @@ class Bands {
 
   void write_patch(Index y, Index x) {
     const Kernels& kernels = *job_.kernels;
+    uint8_t* out = writer_.next_patch();
+    const bool unchanged = job_.element == Element::u8;
     for (int c = 0; c < 3; ++c) {
+      T* const packed =
+          unchanged ? reinterpret_cast<T*>(out + c * job_.temporal * area_) : patch_[c];
       for (Index f = 0; f < frames_; ++f) {
         gather(line(c, f, y) + x, band_.stride(), job_.patch_height, job_.patch_width,
-               patch_[c] + f * area_);
+               packed + f * area_);
       }
     }
-    uint8_t* out = writer_.cursor();
     for (int c = 0; c < 3; ++c) {
       if constexpr (sizeof(T) == 4) {
         kernels.float_finish(patch_[c], frames_ * area_, affine_[c], job_.element, out);
-      } else if (job_.element == Element::u8) {
-        std::memcpy(out, patch_[c], frames_ * area_);
-      } else {
+      } else if (!unchanged) {
         kernels.look_up(patch_[c], frames_ * area_, tables_[c], bytes_of(job_.element), out);
       }
       out += frames_ * area_bytes_;
@@ -148,7 +161,7 @@ class Bands {
         std::memcpy(out, out - area_bytes_, area_bytes_);
       }
     }
-    writer_.commit(3 * job_.temporal * area_bytes_);
+    writer_.commit();
   }
 
   const Job& job_;

@@ -12,6 +12,7 @@ struct Axis {
   Taps taps;
   Blocks blocks;
   const Kernels* arranged_for = nullptr;
+  bool identity = false;
   bool wide = false;  // some weight needs more than 16 bits
 };
 

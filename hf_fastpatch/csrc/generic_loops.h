@@ -1,6 +1,12 @@
 // Loops that every instruction set compiles for itself. Include this inside the set's target region
 // and anonymous namespace, after `struct Floats`, which wraps its float vector.
 
+FASTPATCH_INLINE void prefetch([[maybe_unused]] uintptr_t address) {
+#ifdef FASTPATCH_X86
+  _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1);
+#endif
+}
+
 template <class T>
 void look_up_each(const uint8_t* in, Index n, const ValueTable& table, uint8_t* out) {
   for (Index i = 0; i < n; i += 8) {
@@ -65,13 +71,17 @@ struct RingRows {
 
 // The order of a sum differs from one output to the next, so a vector runs down kLanes lines
 // instead of along one: transpose a tile, sum, and transpose back.
-void float_horizontal(const Taps& taps, const float* const* in, float* const* out, float* tile) {
+void float_horizontal(const Taps& taps, const float* const* in, float* const* out, float* tile,
+                      Index ahead) {
   FloatVector square[kLanes];
   for (Index first = 0; first < taps.outputs; first += kFloatTile) {
     const Index stop = first + kFloatTile < taps.outputs ? first + kFloatTile : taps.outputs;
     const Index left = taps.start[first], right = taps.start[stop - 1] + taps.count[stop - 1];
     for (Index x = left; x < right; x += kLanes) {
-      for (int r = 0; r < kLanes; ++r) square[r] = Floats::load(in[r] + x);
+      for (int r = 0; r < kLanes; ++r) {
+        square[r] = Floats::load(in[r] + x);
+        prefetch(reinterpret_cast<uintptr_t>(in[r] + x) + ahead);
+      }
       Floats::transpose(square);
       for (int r = 0; r < kLanes; ++r) Floats::store(tile + (x - left + r) * kLanes, square[r]);
     }

@@ -96,7 +96,9 @@ struct Kernels {
   void (*fence)();
 
   int float_lanes;
-  void (*float_horizontal)(const Taps&, const float* const* in, float* const* out, float* tile);
+  // Prefetches `ahead` bytes on from whatever it reads.
+  void (*float_horizontal)(const Taps&, const float* const* in, float* const* out, float* tile,
+                           Index ahead);
   void (*float_vertical)(const Taps&, Index row, const float* const* rows, Index n, float* out);
   void (*float_finish)(const float* in, Index n, const Affine&, Element, uint8_t* out);
 };

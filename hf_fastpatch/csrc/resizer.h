@@ -58,7 +58,7 @@ class Resizer {
     const Taps& taps = vertical_.taps;
     const Index start = taps.start[y], count = taps.count[y], width = horizontal_.taps.outputs;
     next_ = std::max(next_, start);
-    while (next_ < start + count) resize_group();
+    while (next_ < start + count) horizontal_.identity ? copy_row() : resize_group();
     Index slot = start % ring_rows_;
     for (Index k = 0; k < count; ++k, slot = slot + 1 == ring_rows_ ? 0 : slot + 1) {
       rows_[k] = ring_[3 * slot];
@@ -128,12 +128,18 @@ class Resizer {
     return ahead;
   }
 
+  void copy_row() {
+    const Index slot = next_ % ring_rows_;
+    T* const planes[3] = {ring_[3 * slot], ring_[3 * slot + 1], ring_[3 * slot + 2]};
+    read_row(kernels_, frame_, next_++, planes);
+  }
+
   void resize_group() {
     const T* in[3][kMaxFloatLanes];
     T* out[3][kMaxFloatLanes];
-    for (int r = 0; r < group_; ++r) {
+    Index slot = next_ % ring_rows_;
+    for (int r = 0; r < group_; ++r, slot = slot + 1 == ring_rows_ ? 0 : slot + 1) {
       const Index y = std::min(next_ + r, frame_.first_row + frame_.rows - 1);
-      const Index slot = (next_ + r) % ring_rows_;
       T* const planes[3] = {staged_[3 * r], staged_[3 * r + 1], staged_[3 * r + 2]};
       const bool in_place = readable_in_place(y);
       if (!in_place) read_row(kernels_, frame_, y, planes);
@@ -145,7 +151,11 @@ class Resizer {
     }
     for (int c = 0; c < 3; ++c) {
       if constexpr (kFloat) {
-        kernels_.float_horizontal(horizontal_.taps, in[c], out[c], tile_[0]);
+        // The next call reads the next channel, or the first channel of the next group.
+        const Index ahead =
+            c < 2 ? frame_.channel_stride : group_ * frame_.row_stride - 2 * frame_.channel_stride;
+        kernels_.float_horizontal(horizontal_.taps, in[c], out[c], tile_[0],
+                                  readable_in_place(next_) ? ahead : 0);
       } else {
         kernels_.horizontal(horizontal_.taps, horizontal_.blocks, in[c], out[c], ahead_of(c));
       }

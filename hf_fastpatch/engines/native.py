@@ -20,8 +20,8 @@ from .variants import Variant
 
 INSTRUCTION_SETS = _core.instruction_sets()
 
-# An output of this size will not stay in the cache, so it is written past it.
-_STREAMING_BYTES = 12 << 20
+# An output that overflows a core's own cache is quicker to write past the caches.
+_STREAMING_BYTES = 2 << 20
 # Less memory traffic than this does not repay waking a thread.
 _BYTES_PER_THREAD = 3 << 20
 _STRIP_PIXELS = 1 << 19
