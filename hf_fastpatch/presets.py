@@ -36,5 +36,8 @@ PRESETS = {
     "qwen2-vl": _QWEN2_BOTH,
     "qwen2.5-vl": _QWEN2_BOTH,
     "qwen3-vl": Preset({**_QWEN3, **_IMAGE, **_budget(65536, 16777216)}, _QWEN3_VIDEO),
-    "alpamayo": Preset({**_QWEN3, **_IMAGE, **_budget(163840, 196608)}, _QWEN3_VIDEO),
+    "alpamayo": Preset(
+        {**_QWEN3, **_IMAGE, **_budget(163840, 196608), "min_pixels": 163840, "max_pixels": 196608},
+        _QWEN3_VIDEO,
+    ),
 }

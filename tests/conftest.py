@@ -18,7 +18,7 @@ import tiny_models
 import hf_fastpatch
 
 try:
-    from hf_fastpatch.engines import native
+    from hf_fastpatch.engines import native, sharing
 except ImportError as error:
     pytest.exit(f'The C++ core is not built ({error}). Run: pip install -e ".[test]"', 1)
 
@@ -52,7 +52,7 @@ def engine(request, monkeypatch):
 def threads(request, monkeypatch, clean_slate):
     torch.set_num_threads(request.param)
     if request.param > 1:  # small inputs then take the paths of large ones
-        monkeypatch.setattr(native, "_BYTES_PER_THREAD", 1)
+        monkeypatch.setattr(sharing, "_BYTES_PER_THREAD", 1)
         monkeypatch.setattr(native, "_STREAMING_BYTES", 0)
         monkeypatch.setattr(native, "_STRIP_PIXELS", 2000)
     return request.param

@@ -25,7 +25,7 @@ from support import (
     upstream,
 )
 
-from hf_fastpatch.engines import buffers, selfcheck
+from hf_fastpatch.engines import buffers, choice
 
 
 @pytest.mark.parametrize("cls", [Fast, Pil, Video2, Video3])
@@ -67,7 +67,7 @@ def test_a_raw_fork_after_the_parent_has_used_threads():
     ours()(big)
 
     def child():
-        selfcheck.passes.cache_clear()
+        choice._choose.cache_clear()  # so that the self-check runs here too
         for (cls, inputs), values in zip(cases, expected, strict=True):
             assert np.array_equal(ours(cls)(inputs)[cls._values_key], values)
             assert_engine(ours(cls), inputs)

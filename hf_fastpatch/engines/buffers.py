@@ -7,8 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..sources.frames import CPU
+
 POOL_BYTES = 256 << 20
 _SMALLEST_POOLED = 1 << 20
+_SAME_WIDTH = {1: np.uint8, 2: np.float16, 4: np.float32, 8: np.float64}
 
 # Buffers whose last tensor has gone, oldest first. A finaliser can run in the middle of any
 # statement, so this is guarded by the atomicity of dict operations and not by a lock.
@@ -34,16 +37,22 @@ def _give_back(buffer: NDArray[np.uint8]) -> None:
             _idle.pop(key, None)
 
 
+def _fresh(size: int) -> NDArray[np.uint8]:
+    memory = np.empty(size + 64, np.uint8)  # unlike torch, NumPy asks for huge pages
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size]
+
+
 def allocate(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     size = shape[0] * shape[1] * dtype.itemsize
-    if device.type != "cpu" or size < _SMALLEST_POOLED:
+    if size < _SMALLEST_POOLED or device != CPU:
         return torch.empty(shape, dtype=dtype, device=device)
-    buffer = _take(size + 64)
+    buffer = _take(size)
     if buffer is None:
-        buffer = np.empty(size + 64, np.uint8)  # unlike torch, NumPy asks for huge pages
-    start = -buffer.ctypes.data % 64
+        buffer = _fresh(size)
     # Only the tensor's storage holds the lease, and every view or array of it holds the storage.
-    lease = buffer[start : start + size]
+    lease = np.ndarray(shape, _SAME_WIDTH[dtype.itemsize], buffer)
     if buffer.size <= POOL_BYTES:
         weakref.finalize(lease, _give_back, buffer).atexit = False
-    return torch.from_numpy(lease).view(dtype).view(shape)
+    tensor = torch.from_numpy(lease)
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)

@@ -3,7 +3,7 @@
 import os
 import warnings
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
@@ -16,10 +16,10 @@ from ..taps import RADIUS
 from .buffers import allocate
 from .selfcheck import Engine, Work, passes
 from .stepwise import PortableEngine
+from .values import ELEMENTS
 from .variants import candidates
 
 _KERNEL_INPUTS = (torch.uint8, torch.float32)
-_KERNEL_OUTPUTS = (torch.uint8, torch.float32, torch.float16, torch.bfloat16)
 _LARGEST_LAYOUT_FACTOR = 1024
 
 
@@ -51,31 +51,35 @@ def _report_mismatch(name: str, arithmetic: str) -> str:
     return reason
 
 
-def _forced_engine() -> str | None:
-    forced = os.environ.get("HF_FASTPATCH_ENGINE") or None
-    if forced not in (None, "native", "portable", "triton"):
-        raise ValueError(f"HF_FASTPATCH_ENGINE={forced} is none of native, portable and triton")
-    return forced
+class _Forced(NamedTuple):
+    engine: str | None
+    isa: str | None
+
+
+def _forced() -> _Forced:
+    engine = os.environ.get("HF_FASTPATCH_ENGINE") or None
+    if engine not in (None, "native", "portable", "triton"):
+        raise ValueError(f"HF_FASTPATCH_ENGINE={engine} is none of native, portable and triton")
+    return _Forced(engine, os.environ.get("HF_FASTPATCH_ISA") or None)
 
 
 def _beyond_kernels(work: Work) -> str | None:
     if work.input_dtype not in _KERNEL_INPUTS:
         return f"the kernels read uint8 and float32, not {work.input_dtype}"
-    if work.output_dtype not in _KERNEL_OUTPUTS:
+    if work.output_dtype not in ELEMENTS:
         return f"the kernels do not write {work.output_dtype}"
     if work.resizes and work.steps.filter not in RADIUS:
         return f"the kernels have no {work.steps.filter} filter"
     return None
 
 
-def choose_on_cpu(work: Work) -> Choice:
-    forced = _forced_engine()
-    if forced == "portable":
+def _choose_on_cpu(work: Work, forced: _Forced) -> Choice:
+    if forced.engine == "portable":
         return _portable("HF_FASTPATCH_ENGINE=portable")
-    native, isa = _optional(".native"), os.environ.get("HF_FASTPATCH_ISA")
+    native, isa = _optional(".native"), forced.isa
     if isinstance(native, str):
         reason = f"the C++ core is missing ({native}); reinstall with a C++ compiler"
-        if isa or forced == "native":
+        if isa or forced.engine == "native":
             raise ValueError(f"the native engine was forced, but {reason}")
         return _portable(reason)
     if isa and isa not in native.INSTRUCTION_SETS:
@@ -92,16 +96,15 @@ def choose_on_cpu(work: Work) -> Choice:
     return _portable(_report_mismatch("native", work.steps.arithmetic))
 
 
-def _choose_on_gpu(work: Work) -> Choice:
-    forced = _forced_engine()
-    if forced == "portable":
+def _choose_on_gpu(work: Work, forced: _Forced) -> Choice:
+    if forced.engine == "portable":
         return _portable("HF_FASTPATCH_ENGINE=portable")
-    if work.device.type != "cuda" and not (forced == "triton" and work.device == CPU):
+    if work.device.type not in ("cuda", "cpu"):  # the CPU only under Triton's interpreter
         return _portable(f"there is no kernel for the {work.device.type} device")
     gpu = _optional(".gpu")
     if isinstance(gpu, str):
         reason = f"Triton is missing ({gpu})"
-        if forced == "triton":
+        if forced.engine == "triton":
             raise ValueError(f"HF_FASTPATCH_ENGINE=triton, but {reason}")
         return _portable(reason)
     if beyond := _beyond_kernels(work):
@@ -116,27 +119,31 @@ def _choose_on_gpu(work: Work) -> Choice:
     return _portable(_report_mismatch("Triton", "torch"))
 
 
+@lru_cache(maxsize=256)
+def _choose(work: Work, forced: _Forced) -> Choice:
+    interpreted = forced.engine == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if work.device == CPU and not interpreted:
+        return _choose_on_cpu(work, forced)
+    choice = _choose_on_gpu(work, forced)
+    if choice.name == "triton" or not work.cpu_exact:
+        return choice
+    on_host = _choose_on_cpu(work._replace(device=CPU), forced)
+    return on_host._replace(reason=choice.reason, on_cpu=True)
+
+
+def choose_for(work: Work) -> Choice:
+    return _choose(work, _forced())
+
+
 def choose(plan: Plan) -> Choice:
     if max(plan.layout) > _LARGEST_LAYOUT_FACTOR:
-        odd_layout = f"the kernels take patch and merge sizes up to {_LARGEST_LAYOUT_FACTOR}"
+        reason = f"the kernels take patch and merge sizes up to {_LARGEST_LAYOUT_FACTOR}"
     elif plan.layout.block == 1 and any(clip.resized[1] == 1 for clip in plan.clips):
-        odd_layout = "torch rounds an output of width 1 in a way of its own"
+        reason = "torch rounds an output of width 1 in a way of its own"
     else:
-        odd_layout = None
-    on_cpu = plan.device.type == "cpu"
-    cpu_exact = plan.cpu_exact and not on_cpu
-    work = Work(
-        plan.steps, plan.input_dtype, plan.output_dtype, plan.device, plan.cpu_exact, plan.resizes
-    )
-    if odd_layout:
-        return _portable(odd_layout)._replace(on_cpu=cpu_exact)
-    if on_cpu and not (_forced_engine() == "triton" and os.environ.get("TRITON_INTERPRET") == "1"):
-        return choose_on_cpu(work)
-    choice = _choose_on_gpu(work)
-    if choice.name == "triton" or not cpu_exact:
-        return choice
-    on_host = choose_on_cpu(work._replace(device=CPU))
-    return on_host._replace(reason=choice.reason, on_cpu=True)
+        dtypes = plan.input_dtype, plan.output_dtype
+        return choose_for(Work(plan.steps, *dtypes, plan.device, plan.cpu_exact, plan.resizes))
+    return _portable(reason)._replace(on_cpu=plan.cpu_exact and plan.device != CPU)
 
 
 def execute(plan: Plan, out: torch.Tensor | None = None) -> torch.Tensor:

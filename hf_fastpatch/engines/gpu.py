@@ -16,7 +16,7 @@ from ..taps import integer_taps
 from . import gpu_kernel as kernel
 from .gpu_staging import resident, upload
 from .stepwise import loaded_slabs
-from .values import kernel_values
+from .values import ELEMENTS, kernel_values
 
 _MOST_FRAMES = 65535 // 3  # CUDA's limit on a grid's second dimension
 _FLOAT_COPY_BYTES = 512 << 20
@@ -78,7 +78,7 @@ def _launch(plan: Plan, out: torch.Tensor, sources: list[_Source], mode: int) ->
         on_device[table_words:],
         out.view(_INTEGERS[out.element_size()]),
         mode,
-        str(out.dtype).removeprefix("torch."),
+        ELEMENTS[out.dtype],
         *plan.layout,
         kernel.TILE_ROWS,
         kernel.TILE_COLUMNS,

@@ -14,16 +14,15 @@ from ..plan import Plan, Slab, Steps
 from ..sources.frames import CPU, Picture, Size
 from ..sources.views import rows_view, size_of, tensor_view, whole_view
 from ..taps import float_taps, integer_taps
+from .sharing import Task, share_out
 from .threads import parallel_map
-from .values import kernel_values
+from .values import ELEMENTS, kernel_values
 from .variants import Variant
 
 INSTRUCTION_SETS = _core.instruction_sets()
 
 # An output that overflows a core's own cache is quicker to write past the caches.
 _STREAMING_BYTES = 2 << 20
-# Less memory traffic than this does not repay waking a thread.
-_BYTES_PER_THREAD = 3 << 20
 _STRIP_PIXELS = 1 << 19
 
 
@@ -62,39 +61,25 @@ class NativeEngine:
         patch, merge, temporal = plan.layout
         output = _Output(
             (patch, patch, merge, temporal),
-            str(out.dtype).removeprefix("torch."),
+            ELEMENTS[out.dtype],
             kernel_values(plan.steps, plan.input_dtype, out.dtype),
             out.nbytes >= _STREAMING_BYTES,
         )
-        rows = tensor_view(out)
-        slabs = list(plan.slabs())
-        costs = [_cost(slab, rows) for slab in slabs]
-        threads = max(1, min(torch.get_num_threads(), sum(costs) // _BYTES_PER_THREAD))
+        rows, slabs = tensor_view(out), list(plan.slabs())
 
-        # A slab goes whole to one thread, which loads it, writes it and lets it go. The few that
-        # would leave other threads idle are loaded beforehand and shared out by bands.
-        share = -(-sum(costs) // (2 * threads))
-        shared = [i for i, cost in enumerate(costs) if threads > 1 and cost > share]
-        loaders = threads if any(slabs[i].frames[0].slow_to_load for i in shared) else 1
-        pictures = parallel_map(lambda i: self._load(plan.steps, slabs[i]), shared, loaders)
-        loaded = dict(zip(shared, pictures, strict=True))
-        tasks = []
-        for index, slab in enumerate(slabs):
-            bands = slab.resized[0] // plan.layout.block
-            parts = min(bands, -(-costs[index] // share)) if index in loaded else 1
-            tasks += [
-                (index, range(bands * part // parts, bands * (part + 1) // parts))
-                for part in range(parts)
-            ]
+        def load(slab: Slab) -> list[Picture]:
+            return [self._first_pass(plan.steps, f.load(), slab.resized) for f in slab.frames]
 
-        def write_task(task: tuple[int, range]) -> None:
-            index, bands = task
-            slab = slabs[index]
-            by_band = rows[slab.rows].reshape(slab.resized[0] // plan.layout.block, -1)
-            frames = loaded.get(index) or self._load(plan.steps, slab)
-            self._write_bands(plan.steps, frames, slab.resized, bands, output, by_band)
+        def write_task(task: Task) -> None:
+            slab, pictures, part, parts = task
+            count = slab.resized[0] // plan.layout.block
+            bands = range(count * part // parts, count * (part + 1) // parts)
+            by_band = rows[slab.rows].reshape(count, -1)
+            self._write_bands(
+                plan.steps, pictures or load(slab), slab.resized, bands, output, by_band
+            )
 
-        parallel_map(write_task, tasks, threads)
+        parallel_map(write_task, *share_out(slabs, plan.layout, out.itemsize, load))
 
     def resize(self, steps: Steps, picture: Picture, resized: Size) -> NDArray[np.uint8]:
         """Resize a uint8 picture to a (row, channel, column) array."""
@@ -116,9 +101,6 @@ class NativeEngine:
             lines = self._resize_in_one_pass(steps, picture, (resized[0], size[1]))
             return lines.transpose(1, 0, 2)
         return picture
-
-    def _load(self, steps: Steps, slab: Slab) -> list[Picture]:
-        return [self._first_pass(steps, frame.load(), slab.resized) for frame in slab.frames]
 
     def _write_bands(
         self,
@@ -160,10 +142,3 @@ class NativeEngine:
                 by_band[first:stop],
                 output.streaming,
             )
-
-
-def _cost(slab: Slab, rows: NDArray[Any]) -> int:
-    """Roughly the time that a slab takes, in bytes of memory traffic."""
-    frame = slab.frames[0]
-    per_pixel = 64 if frame.slow_to_load else 6 * frame.dtype.itemsize
-    return len(slab.frames) * frame.size[0] * frame.size[1] * per_pixel + rows[slab.rows].nbytes

@@ -1,6 +1,5 @@
 """Before its first use, a kernel must reproduce upstream's own steps on a tiny input."""
 
-from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -31,8 +30,6 @@ _PILLOW_SIZES: list[tuple[Size, Size]] = [
 class Engine(Protocol):
     def write(self, plan: Plan, out: torch.Tensor) -> None: ...
 
-    def __hash__(self) -> int: ...
-
 
 class Work(NamedTuple):
     """What a plan's arithmetic depends on, apart from its sizes."""
@@ -58,7 +55,6 @@ def _tiny_plan(work: Work) -> Plan:
     return Plan(clips, Layout(2, 2, 1), work.steps, work.output_dtype, work.device, work.cpu_exact)
 
 
-@lru_cache(maxsize=256)
 def passes(engine: Engine, work: Work) -> bool:
     # Rounding to a 16-bit type would hide most of the differences that matter.
     widened = work._replace(output_dtype=torch.float32)

@@ -11,6 +11,9 @@ from ..plan import Steps
 from ..sources.frames import CPU
 from ..sources.views import tensor_view
 
+# The output types that the kernels write, by the names that they know them by.
+ELEMENTS = {getattr(torch, name): name for name in ("uint8", "float32", "float16", "bfloat16")}
+
 
 @lru_cache(maxsize=64)
 def kernel_values(

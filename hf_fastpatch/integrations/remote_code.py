@@ -72,7 +72,7 @@ class _Portable:
             plain = type(self).__module__ == __name__ and not any(
                 map(callable, vars(self).values())
             )
-            if plain and all(arg is None for arg in args) and _fits(type(self)):
+            if plain and all(arg is None for arg in args) and _fits(self.__class__):
                 return self._portable(inputs, settings)
         return getattr(self._stock, step)(self, inputs, *args, **settings)
 

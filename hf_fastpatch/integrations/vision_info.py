@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ..engines.choice import choose_on_cpu
+from ..engines.choice import choose_for
 from ..engines.selfcheck import Work
 from ..engines.threads import parallel_map
 from ..processors.steps import steps_for
@@ -77,7 +77,7 @@ def process_vision_info(
             source.load()  # here, because one unloaded image may appear twice
 
     steps = steps_for(True, Image.Resampling.BICUBIC)
-    engine = choose_on_cpu(Work(steps, torch.uint8, torch.uint8, CPU, True, True)).engine
+    engine = choose_for(Work(steps, torch.uint8, torch.uint8, CPU, True, True)).engine
     images = parallel_map(
         lambda element: _fetch_image(element, image_patch_size, engine, steps),
         pictures,

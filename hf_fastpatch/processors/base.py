@@ -17,7 +17,7 @@ from .planning import Call, Options
 INSTANCE_OPTIONS = ("output_dtype", "cpu_exact")
 _OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Upstream's methods that the fused pass stands in for.
-_REPLACED_STEPS = (
+_REPLACED_STEPS = {
     "resize",
     "rescale",
     "normalize",
@@ -33,7 +33,7 @@ _REPLACED_STEPS = (
     "_decode_and_sample_videos",
     "_prepare_input_videos",
     "_preprocess",
-)
+}
 
 
 def _checked_out(
@@ -77,6 +77,7 @@ class FastPatchMixin:
     cpu_exact: bool | None = None
 
     _upstream: ClassVar[Any]
+    _ours: ClassVar[type]
     _values_key: ClassVar[str]
     _grid_key: ClassVar[str]
     _type_key: ClassVar[str]
@@ -94,13 +95,24 @@ class FastPatchMixin:
         saved: dict[str, Any] = self._upstream.to_dict(self)
         for option in INSTANCE_OPTIONS:
             saved.pop(option, None)
-        if type(self).__name__ == self._our_class().__name__:
+        if self._is_ours():
             saved[self._type_key] = compat.saved_type_name(self._upstream, self._type_key)
         return saved
 
-    @classmethod
-    def _our_class(cls) -> type:
-        return next(base for base in cls.__mro__ if "_upstream" in vars(base))
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "_upstream" in vars(cls):
+            cls._ours = cls
+
+    def _is_ours(self) -> bool:
+        """True of our four classes, and of their namesakes in a Hub export."""
+        return type(self).__name__ == self._ours.__name__
+
+    def _later_classes(self) -> list[type]:
+        """Those that a subclass has added to ours."""
+        if type(self) is self._ours:
+            return []
+        return [cls for cls in type(self).__mro__ if cls not in self._ours.__mro__]
 
     def _gather(self, inputs: Any) -> list[Any]:
         """The call's images, or its videos, as a flat list."""
@@ -130,9 +142,10 @@ class FastPatchMixin:
         return Options(dtype, bool(cpu_exact))
 
     def _overridden_step(self) -> str | None:
-        ours = self._our_class().__mro__
-        owners = [self, *(cls for cls in type(self).__mro__ if cls not in ours)]
-        return next((step for o in owners for step in _REPLACED_STEPS if step in vars(o)), None)
+        for owner in (self, *self._later_classes()):
+            if overridden := vars(owner).keys() & _REPLACED_STEPS:
+                return min(overridden)
+        return None
 
     def _decide(self, inputs: list[Any], options: Options, kwargs: dict[str, Any]) -> Call:
         if step := self._overridden_step():
@@ -163,8 +176,8 @@ class FastPatchMixin:
             self._values_key: self._as_returned(values, call.return_tensors),
             self._grid_key: self._as_returned(grids, call.return_tensors),
         }
-        result = BatchFeature(data, tensor_type=call.return_tensors)
-        result.update(call.extras)
+        result = BatchFeature(data, None if call.return_tensors == "pt" else call.return_tensors)
+        result.data.update(call.extras)
         return result
 
     def _as_returned(self, tensor: torch.Tensor, return_tensors: Any) -> Any:

@@ -1,7 +1,6 @@
 """Every difference between the supported versions of transformers."""
 
 import inspect
-from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import Any, TypedDict
@@ -43,7 +42,6 @@ else:
     )
     TorchBackend = _fast_images.BaseImageProcessorFast
 
-smart_resize: Callable[..., tuple[int, int]] = _images.smart_resize
 Qwen2Video: Any = _module("models.qwen2_vl.video_processing_qwen2_vl").Qwen2VLVideoProcessor
 Qwen3Video: Any = _module("models.qwen3_vl.video_processing_qwen3_vl").Qwen3VLVideoProcessor
 
@@ -52,6 +50,11 @@ PROCESSOR_ROUTES_PART_OPTIONS = "preprocessor_valid_kwargs" in (
     ProcessorMixin._merge_kwargs.__code__.co_varnames
 )
 _RETURN_NUMPY = "return_numpy" in inspect.signature(_convert_to_rgb).parameters
+
+
+def smart_resize(height: int, width: int, factor: int, fewest: int, most: int) -> tuple[int, int]:
+    """Looked up at each call, because some training code patches upstream's."""
+    return _images.smart_resize(height, width, factor=factor, min_pixels=fewest, max_pixels=most)
 
 
 def with_options(upstream: Any) -> Any:

@@ -1,6 +1,7 @@
 """The image processors."""
 
 import os
+import pickle
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,17 @@ from ..sources.frames import Size
 from . import compat
 from .base import FastPatchMixin
 from .inputs import digestible, is_array, is_url, read_frame
-from .planning import Call, Options, plan_call, reading_for
+from .planning import Call, Options, plan_call
+from .settings import Settings, settings_from
 
 # Upstream resolves a call's arguments on this stand-in, and a hook then hands them back.
 _STAND_IN = np.zeros((3, 2, 2), np.uint8)
+_recent_settings: dict[object, Settings] = {}
 
 
 class _Resolved(Exception):
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self.settings = settings
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
 
 
 def _flatten(images: Any) -> list[Any]:
@@ -66,28 +69,40 @@ class _ImageMixin(FastPatchMixin):
             raise ValueError("images is empty; pass at least one, or images=None to the processor")
         return images
 
-    def _settings(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _resolve(self, kwargs: dict[str, Any]) -> Settings:
         try:
             self._upstream.preprocess(self, _STAND_IN, **kwargs)
         except _Resolved as resolved:
-            return {"return_tensors": kwargs.get("return_tensors"), **resolved.settings}
+            arguments = {"return_tensors": kwargs.get("return_tensors"), **resolved.arguments}
+            return settings_from(arguments, pillow=self._returns_numpy)
         raise RuntimeError("this version of transformers does not fit hf_fastpatch; upgrade it")
+
+    def _settings(self, kwargs: dict[str, Any]) -> Settings:
+        """Resolving weighs on a small image, so it is redone only when its inputs change."""
+        if not self._is_ours():  # a user's subclass may resolve differently each time
+            return self._resolve(kwargs)
+        try:
+            inputs = pickle.dumps((vars(self), kwargs))
+        except (AttributeError, TypeError, pickle.PicklingError):
+            return self._resolve(kwargs)
+        key = type(self), torch.get_default_dtype(), inputs
+        if (settings := _recent_settings.get(key)) is None:
+            if len(_recent_settings) >= 64:
+                _recent_settings.clear()
+            settings = _recent_settings[key] = self._resolve(kwargs)
+        return settings
 
     def _plan(self, inputs: list[Any], options: Options, kwargs: dict[str, Any]) -> Call:
         settings = self._settings(kwargs)
-        reading = reading_for(settings, self._upstream)
-        clips = [[read_frame(f"image {i}", image, reading)] for i, image in enumerate(inputs)]
+        clips = [
+            [read_frame(f"image {i}", item, settings.reading)] for i, item in enumerate(inputs)
+        ]
 
         def rule(frames: int, height: int, width: int) -> Size:
-            return compat.smart_resize(
-                height,
-                width,
-                factor=settings["patch_size"] * settings["merge_size"],
-                min_pixels=settings["size"]["shortest_edge"],
-                max_pixels=settings["size"]["longest_edge"],
-            )
+            assert settings.budget
+            return compat.smart_resize(height, width, settings.layout.block, *settings.budget)
 
-        return plan_call(clips, settings, options, rule, pillow=self._returns_numpy)
+        return plan_call(clips, settings, options, rule)
 
     def _for_upstream(
         self, inputs: list[Any], kwargs: dict[str, Any]

@@ -100,6 +100,9 @@ def steps_for(
 
 @lru_cache(maxsize=64)
 def result_dtype(steps: TorchSteps | PillowSteps, input_dtype: torch.dtype) -> torch.dtype:
+    for name, values in (("image_mean", steps.mean), ("image_std", steps.std)):
+        if np.shape(values) not in ((), (1,), (3,)):
+            raise ValueError(f"{name}={values} must be one value, or one for each of RGB")
     return steps.normalize(torch.zeros((3, 1, 1), dtype=input_dtype, device=CPU)).dtype
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from transformers.feature_extraction_utils import BatchFeature
-from transformers.video_processing_utils import BaseVideoProcessor
 
 from ..engines.portable import as_tensor
 from ..sources.files import FileImage
@@ -14,7 +13,8 @@ from ..sources.frames import Frame, Size
 from . import compat
 from .base import FastPatchMixin
 from .inputs import Reading, is_url, read_frame
-from .planning import Call, Options, plan_call, reading_for
+from .planning import Call, Options, plan_call
+from .settings import settings_from
 from .video_inputs import batch_videos, look_up, numbered
 
 
@@ -25,14 +25,14 @@ class _Request:
     videos: list[Any]
     metadata_to_size: list[Any] = field(default_factory=list)
     preparation: dict[str, Any] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)
 
 
 class _Sized(Exception):
     pass
 
 
-class _SizeReporter(BaseVideoProcessor):
+class _SizeReporter(compat.BaseVideoProcessor):
     def resize(self, image: Any, size: Any, *args: Any, **kwargs: Any) -> Any:
         raise _Sized(size.height, size.width)
 
@@ -95,19 +95,19 @@ class _VideoMixin(FastPatchMixin):
     def _preprocess(self, videos: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(videos, _Request):
             return self._upstream._preprocess(self, videos, *args, **kwargs)
-        videos.settings = kwargs
+        videos.arguments = kwargs
         return {}
 
-    def _resized(self, settings: dict[str, Any], frames: int, height: int, width: int) -> Size:
+    def _resized(self, arguments: dict[str, Any], frames: int, height: int, width: int) -> Size:
         probe = object.__new__(_size_probe(self._upstream))
-        for cls in reversed(type(self).__mro__[: type(self).__mro__.index(self._our_class())]):
+        for cls in reversed(self._later_classes()):
             vars(probe).update((k, v) for k, v in vars(cls).items() if not callable(v))
         vars(probe).update(vars(self))
         # Upstream's Qwen3 rule refuses a video shorter than the patch that it would be padded to.
-        frames = max(frames, settings["temporal_patch_size"])
+        frames = max(frames, arguments["temporal_patch_size"])
         shape_only = torch.empty((frames, 3, height, width), dtype=torch.uint8, device="meta")
         try:
-            probe._preprocess(videos=[shape_only], **settings)
+            probe._preprocess(videos=[shape_only], **arguments)
         except _Sized as sized:
             return sized.args[0], sized.args[1]
         raise RuntimeError("this version of transformers does not fit hf_fastpatch; upgrade it")
@@ -115,9 +115,8 @@ class _VideoMixin(FastPatchMixin):
     def _plan(self, inputs: list[Any], options: Options, kwargs: dict[str, Any]) -> Call:
         request = _Request(inputs)
         extras = self._upstream.preprocess(self, request, **kwargs)
-        settings = {**request.settings, **request.preparation}
-        reading = reading_for(settings, compat.ImageProcessor, video=True)
-        clips = [_frames(index, video, reading) for index, video in enumerate(request.videos)]
+        settings = settings_from({**request.arguments, **request.preparation}, video=True)
+        clips = [_frames(i, video, settings.reading) for i, video in enumerate(request.videos)]
         for index, frames in enumerate(clips):
             if not frames:
                 raise ValueError(f"no frame of video {index} was sampled; raise fps or num_frames")
@@ -126,7 +125,7 @@ class _VideoMixin(FastPatchMixin):
             metadata.height, metadata.width = (None, None) if from_paths else frames[0].size
 
         def rule(frames: int, height: int, width: int) -> Size:
-            return self._resized(request.settings, frames, height, width)
+            return self._resized(request.arguments, frames, height, width)
 
         call = plan_call(clips, settings, options, rule)
         call.extras = extras

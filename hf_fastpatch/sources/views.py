@@ -39,7 +39,8 @@ _arrow_array_in = ctypes.PYFUNCTYPE(ctypes.POINTER(_ArrowArray), ctypes.py_objec
 
 def tensor_view(tensor: torch.Tensor) -> NDArray[Any]:
     """Unlike `Tensor.numpy`, this leaves the caller's storage resizable."""
-    tensor = tensor.cpu().resolve_neg()
+    if not tensor.is_cpu or tensor.is_neg():
+        tensor = tensor.cpu().resolve_neg()
     itemsize = tensor.element_size()
     borrowed = _Borrowed(
         tensor,
