@@ -3,7 +3,6 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include <algorithm>
 #include <cstring>
 #include <deque>
 #include <memory>
@@ -97,18 +96,8 @@ void check_windows(const Taps& taps) {
   }
 }
 
-bool is_identity(const Taps& taps) {
-  bool same = taps.inputs == taps.outputs && taps.width == 1;
-  for (Index i = 0; same && i < taps.outputs; ++i) {
-    same = taps.start[i] == i && (taps.weight.empty() ? taps.float_weight[i] == 1
-                                                      : taps.weight[i] == 1 << taps.precision);
-  }
-  return same;
-}
-
 PyObject* make_axis(PyObject* args) {
-  auto axis = std::make_unique<Axis>();
-  Taps& taps = axis->taps;
+  Taps taps;
   const char* isa;
   PyObject *start, *count, *weights, *fused_from;
   if (!PyArg_ParseTuple(args, "nOOOiOz", &taps.inputs, &start, &count, &weights, &taps.precision,
@@ -128,17 +117,10 @@ PyObject* make_axis(PyObject* args) {
     require(table.holds("il", 4), "weights must be int32 or float32");
     require(taps.precision >= 1 && taps.precision <= 22, "precision must be 1 to 22");
     taps.weight = table.copy<int32_t>();
-    int32_t low = 0, high = 0;
-    for (int32_t weight : taps.weight) low = std::min(low, weight), high = std::max(high, weight);
-    require(low > -kMaxWeight && high < kMaxWeight, "a weight is too large");
-    axis->wide = low < INT16_MIN || high > INT16_MAX;
+    require(weights_within(taps, 1 - kMaxWeight, kMaxWeight - 1), "a weight is too large");
   }
   check_windows(taps);
-  axis->identity = is_identity(taps);
-  if (isa) {
-    axis->arranged_for = kernels_named(isa);
-    if (!taps.weight.empty()) axis->blocks = axis->arranged_for->arrange(taps);
-  }
+  auto axis = std::make_unique<Axis>(std::move(taps), isa ? kernels_named(isa) : nullptr);
   PyObject* capsule = PyCapsule_New(axis.get(), kAxisName, [](PyObject* self) {
     delete static_cast<Axis*>(PyCapsule_GetPointer(self, kAxisName));
   });

@@ -71,19 +71,19 @@ void for_each_quad(const std::vector<Span>& spans, const Blocks& blocks, int lan
   }
 }
 
-bool within(const Taps& taps, int32_t low, int32_t high) {
+}  // namespace
+
+bool weights_within(const Taps& taps, int32_t low, int32_t high) {
   bool inside = true;
   for (int32_t weight : taps.weight) inside &= (weight >= low) & (weight <= high);
   return inside;
 }
 
-}  // namespace
-
 Blocks byte_blocks(const Taps& taps) {
   const std::vector<Span> spans = trimmed(taps);
   Blocks blocks = shape_blocks(taps, spans, 16);
   // Two signed bytes span -32896..32639, so torch's largest weights fit only when negated.
-  const int digits = blocks.digits = within(taps, -32639, 32896) ? 2 : 3;
+  const int digits = blocks.digits = weights_within(taps, -32639, 32896) ? 2 : 3;
   const Index steps = blocks.steps;
   blocks.shuffle.resize(blocks.count * 64);
   blocks.bytes.resize(blocks.count * steps * digits * 64);
@@ -104,7 +104,7 @@ Blocks byte_blocks(const Taps& taps) {
 Blocks word_blocks(const Taps& taps) {
   const std::vector<Span> spans = trimmed(taps);
   Blocks blocks = shape_blocks(taps, spans, 4);
-  const int digits = blocks.digits = within(taps, INT16_MIN, INT16_MAX) ? 1 : 2;
+  const int digits = blocks.digits = weights_within(taps, INT16_MIN, INT16_MAX) ? 1 : 2;
   const Index steps = blocks.steps;
   blocks.shuffle.assign(blocks.count * 32, 0x80);  // 0x80 selects zero, which widens to 16 bits
   blocks.words.resize(blocks.count * steps * digits * 16);

@@ -10,6 +10,15 @@
 namespace fastpatch {
 namespace {
 
+bool is_identity(const Taps& taps) {
+  bool same = taps.inputs == taps.outputs && taps.width == 1;
+  for (Index i = 0; same && i < taps.outputs; ++i) {
+    same = taps.start[i] == i && (taps.weight.empty() ? taps.float_weight[i] == 1
+                                                      : taps.weight[i] == 1 << taps.precision);
+  }
+  return same;
+}
+
 // Takes one patch at a time. Kernels overshoot, so a patch goes straight to the output only where
 // later ones will cover that up. Otherwise, and for streaming stores, which need whole cache lines,
 // it passes through L1.
@@ -174,6 +183,13 @@ class Bands {
 };
 
 }  // namespace
+
+Axis::Axis(Taps checked_taps, const Kernels* kernels)
+    : taps(std::move(checked_taps)),
+      arranged_for(kernels),
+      blocks(kernels && !taps.weight.empty() ? kernels->arrange(taps) : Blocks{}),
+      identity(is_identity(taps)),
+      wide(!weights_within(taps, INT16_MIN, INT16_MAX)) {}
 
 void run(const Job& job) {
   if (job.float_input) return Bands<float>(job).run();

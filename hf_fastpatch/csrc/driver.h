@@ -9,11 +9,13 @@ namespace fastpatch {
 
 // An axis's taps, with their arrangement for one instruction set if the axis is horizontal.
 struct Axis {
+  Axis(Taps checked_taps, const Kernels* kernels);
+
   Taps taps;
+  const Kernels* arranged_for;  // null for a vertical axis
   Blocks blocks;
-  const Kernels* arranged_for = nullptr;
-  bool identity = false;
-  bool wide = false;  // some weight needs more than 16 bits
+  bool identity;
+  bool wide;  // some weight needs more than 16 bits
 };
 
 // Some consecutive rows of a three-channel picture. Strides are in bytes and of either sign.

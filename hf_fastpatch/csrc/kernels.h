@@ -31,6 +31,8 @@ struct Taps {
   std::vector<int32_t> fused_from;
 };
 
+bool weights_within(const Taps& taps, int32_t low, int32_t high);
+
 // Horizontal integer taps, rearranged for byte shuffles. A block is one vector of 32-bit lanes. At
 // each step, every lane picks four neighbouring bytes out of one loaded window. `split` lanes share
 // an output, which keeps a block's bytes inside the window however strong the downscale.
@@ -48,8 +50,7 @@ struct Blocks {
 Blocks byte_blocks(const Taps& taps);
 Blocks word_blocks(const Taps& taps);
 
-// One output row of the vertical integer pass. Rows come in pairs; an odd one is paired at weight
-// 0.
+// One output row of the vertical integer pass. Rows come in pairs, the last maybe with weight 0.
 struct Column {
   const uint8_t* const* rows;
   const int32_t* weights;
