@@ -29,6 +29,12 @@ class Workload(NamedTuple):
     kwargs: dict[str, Any] = {}  # noqa: RUF012
     new_input_each_turn: bool = False
 
+    def inputs(self, turn: int = 0) -> Any:
+        """The same in every process."""
+        global _seeds
+        _seeds = itertools.count(1000 * turn)
+        return self.make()
+
     def build(self, cls: Any) -> Any:
         return cls(**copy.deepcopy(self.config))
 
@@ -93,5 +99,6 @@ WORKLOADS = {
     ),
     "pil-photo": Workload("pillow", PIL, QWEN2, pillow(1, 1365, 2048)),
     "pil-alpamayo": Workload("pillow", PIL, ALPAMAYO, pillow(16, 1080, 1920)),
-    "jpeg-paths": Workload("files", IMAGE, ALPAMAYO, jpeg_paths),
+    "vision-info": Workload("pipeline", IMAGE, QWEN2, pillow(1, 1365, 2048)),
+    "jpeg-paths": Workload("pipeline", IMAGE, ALPAMAYO, jpeg_paths),
 }
