@@ -27,14 +27,19 @@ def requirements(row: str) -> list[str]:
 
 def run_row(python: Path, row: str) -> tuple[list[str], bool]:
     """The table's cells, and whether everything passed."""
-    install = ["pip", "install", "--quiet", "--upgrade", "-e", ".[test]", *requirements(row)]
-    subprocess.run([python, "-m", *install], cwd=ROOT, check=True, stdout=sys.stderr)
+
+    def module(*command: str, check: bool = True) -> int:
+        arguments = [str(python), "-m", *command]
+        return subprocess.run(arguments, cwd=ROOT, check=check, stdout=sys.stderr).returncode
+
+    # The newest versions install `kernels`, and older ones import it when they find it, and fail.
+    module("pip", "uninstall", "--quiet", "--yes", "kernels")
+    module("pip", "install", "--quiet", "--upgrade", "-e", ".[test]", *requirements(row))
     listing = f"import importlib.metadata as m; print(*map(m.version, {COLUMNS}))"
     versions = subprocess.check_output([python, "-c", listing], text=True).split()
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.xml")
-        tests = [python, "-m", "pytest", "-q", "-n", "2", f"--junitxml={report}"]
-        status = subprocess.run(tests, cwd=ROOT, stdout=sys.stderr).returncode  # type: ignore[arg-type]
+        status = module("pytest", "-q", "-n", "2", f"--junitxml={report}", check=False)
         counts = ElementTree.parse(report).getroot()[0].attrib
     skipped, failed = int(counts["skipped"]), int(counts["failures"]) + int(counts["errors"])
     passed = int(counts["tests"]) - skipped - failed
