@@ -86,6 +86,12 @@ def test_trusted_untrusted_and_saved_again(checkpoint, tmp_path, resaved):
     assert contents(tmp_path / "other") == {"preprocessor_config.json": plain_json.encode()}
 
 
+def test_options_are_refused_where_they_would_spoil_a_later_save(checkpoints, tmp_path):
+    folder = export(checkpoints["qwen3_vl"], tmp_path / "export")
+    with pytest.raises(ValueError, match="output_dtype while loading"):
+        AutoProcessor.from_pretrained(folder, trust_remote_code=True, output_dtype="bfloat16")
+
+
 def test_without_the_package(checkpoint, tmp_path, request, monkeypatch):
     stock, folder = (
         AutoProcessor.from_pretrained(checkpoint),

@@ -206,8 +206,12 @@ def test_saved_files_are_byte_identical(checkpoint, tmp_path, use_fast, how):
     expected = save("upstream", AutoProcessor.from_pretrained(checkpoint, use_fast=use_fast))
     if how == "enable":
         enable()
-    processor = swap_in(AutoProcessor.from_pretrained(checkpoint, use_fast=use_fast))
-    processor.image_processor.output_dtype = torch.float16
+        options = {"output_dtype": torch.float16, "cpu_exact": True}
+        processor = AutoProcessor.from_pretrained(checkpoint, use_fast=use_fast, **options)
+        assert processor.image_processor.output_dtype == torch.float16
+    else:
+        processor = swap_in(AutoProcessor.from_pretrained(checkpoint, use_fast=use_fast))
+        processor.image_processor.output_dtype = torch.float16
     assert save("ours", processor) == expected
 
 

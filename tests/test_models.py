@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same, noise, picture
+from support import TRANSFORMERS, assert_same, noise, picture
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import hf_fastpatch
@@ -10,6 +10,8 @@ import hf_fastpatch
 
 def answer(checkpoint, inputs):
     model = AutoModelForImageTextToText.from_pretrained(checkpoint)
+    if TRANSFORMERS == (5, 3) and "video_grid_thw" in inputs:
+        pytest.skip("in 5.3 upstream's own models fail on video")
     with torch.no_grad():
         logits = model(**inputs).logits
     tokens = model.generate(**inputs, max_new_tokens=6, min_new_tokens=6, do_sample=False)

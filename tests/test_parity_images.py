@@ -174,7 +174,7 @@ def test_ambiguous_layout(cls, data_format):
         {"disable_grouping": True},
         pytest.param(
             {"return_tensors": "np"},
-            marks=pytest.mark.skipif(TRANSFORMERS < (5, 0), reason="upstream refuses it"),
+            marks=pytest.mark.skipif(TRANSFORMERS < (5, 4), reason="upstream refuses it"),
         ),
     ],
     ids=str,

@@ -41,10 +41,14 @@ def _merge_with_options(processor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _route_options(processor: Any) -> None:
-    """Have a full processor pass our options on, where upstream's would drop them."""
-    if compat.PROCESSOR_ROUTES_PART_OPTIONS or not isinstance(processor, ProcessorMixin):
+    """Have a full processor's options reach our parts, and those alone."""
+    has_ours = any(isinstance(part, FastPatchMixin) for part in _parts(processor))
+    if not has_ours or not isinstance(processor, ProcessorMixin):
         return
-    if any(isinstance(part, FastPatchMixin) for part in _parts(processor)):
+    # `from_pretrained` hands its keywords to the tokenizer too, which would save them, or fail to.
+    for name in INSTANCE_OPTIONS:
+        getattr(getattr(processor, "tokenizer", None), "init_kwargs", {}).pop(name, None)
+    if not compat.PROCESSOR_ROUTES_PART_OPTIONS:
         processor._merge_kwargs = partial(_merge_with_options, processor)
 
 
@@ -81,8 +85,7 @@ def enable() -> AbstractContextManager[Any]:
         # transformers would shadow checkpoints' own remote code and outlive `disable`.
         for upstream in _OURS:
             _wrap_classmethod(upstream, "from_dict", _build_ours)
-        if not compat.PROCESSOR_ROUTES_PART_OPTIONS:
-            _wrap_classmethod(ProcessorMixin, "from_args_and_dict", _build_routed)
+        _wrap_classmethod(ProcessorMixin, "from_pretrained", _build_routed)
         scope.callback(disable)
     return scope
 

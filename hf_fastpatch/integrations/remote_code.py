@@ -171,14 +171,26 @@ _Qwen3Videos: Any = _base(
 )
 
 
+class _Loading:
+    @classmethod
+    def from_dict(cls, *args: Any, **kwargs: Any) -> Any:
+        # The tokenizer gets the same keywords, out of our reach, and then fails to save itself.
+        if options := sorted(kwargs.keys() & {"output_dtype", "cpu_exact"}):
+            raise ValueError(
+                f"remote code cannot take {options[0]} while loading; with hf_fastpatch installed, "
+                "set it on the image or video processor afterwards"
+            )
+        return super().from_dict(*args, **kwargs)  # type: ignore[misc]
+
+
 # Loading marks a class as remote code for good, so these must be subclasses of our own.
-class FastPatchImageProcessor(_Images):
+class FastPatchImageProcessor(_Loading, _Images):
     pass
 
 
-class FastPatchQwen2VLVideoProcessor(_Qwen2Videos):
+class FastPatchQwen2VLVideoProcessor(_Loading, _Qwen2Videos):
     pass
 
 
-class FastPatchQwen3VLVideoProcessor(_Qwen3Videos):
+class FastPatchQwen3VLVideoProcessor(_Loading, _Qwen3Videos):
     pass
