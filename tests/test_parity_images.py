@@ -210,7 +210,7 @@ def test_settings_are_read_at_every_call(cls):
         (Pil, noise(45, 70, 3).astype(np.float32), {}, "only uint8"),
         (Fast, [noise(45, 70, 3), noise(45, 70, 3).astype(np.float32)], {}, "mixes dtypes"),
         (Fast, noise(1, 45, 70), {"do_normalize": False}, "three channels"),
-        (Fast, picture().convert("L"), {"do_convert_rgb": False}, "three channels"),
+        (Fast, picture().convert("L"), {"do_convert_rgb": False, "do_normalize": False}, "three"),
         (Fast, picture(50, 9), {"patch_size": 1, "merge_size": 1, **budget(1, 6)}, "width 1"),
     ],
 )
@@ -231,9 +231,11 @@ def test_gradients_flow_as_upstream_lets_them():
 
 
 def test_grey_and_rgba_arrays(engine):
-    assert_parity(noise(45, 70, 1), engine)
+    grey = noise(45, 70, 1)
+    upstream_raises = (5, 18) <= TRANSFORMERS < (5, 21)
+    assert_parity(grey, engine, clean=grey.repeat(3, 2) if upstream_raises else grey)
     rgba = noise(45, 70, 4)
-    assert_parity(rgba, engine, clean=rgba if TRANSFORMERS >= (5, 23) else Image.fromarray(rgba))
+    assert_parity(rgba, engine, clean=rgba if TRANSFORMERS >= (5, 21) else Image.fromarray(rgba))
 
 
 def test_another_device_gets_the_portable_engine():

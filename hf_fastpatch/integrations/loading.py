@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 from ..processors import compat
@@ -56,6 +56,7 @@ def _wrap_classmethod(owner: Any, name: str, wrapper: Callable[..., Any]) -> Non
     own = vars(owner).get(name)
     original = getattr(owner, name).__func__
 
+    @wraps(original)
     def wrapped(cls: Any, *args: Any, **kwargs: Any) -> Any:
         return wrapper(original, cls, *args, **kwargs)
 

@@ -80,7 +80,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 @cache
 def converts_rgba_arrays() -> bool:
-    """True from 5.23."""
+    """True from 5.21."""
     try:
         return upstream_rgba_to_rgb(ImageProcessor, np.zeros((4, 2, 2), np.uint8)).shape[0] == 3
     except (AttributeError, TypeError, ValueError):
