@@ -184,6 +184,13 @@ def test_other_arguments(kwargs, config):
     assert_parity([picture(), picture(80, 80)], config=config, **kwargs)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_equal_constants_of_different_types(dtype):
+    for number in (float, np.float64, np.float32):
+        constants = {k: list(map(number, QWEN2[k])) for k in ("image_mean", "image_std")}
+        assert_parity(noise(45, 70, 3).astype(dtype), config=QWEN2 | constants)
+
+
 @both
 def test_settings_are_read_at_every_call(cls):
     pair = ours(cls, SIZE_PER_CALL), upstream(cls, SIZE_PER_CALL)

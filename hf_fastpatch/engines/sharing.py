@@ -10,7 +10,7 @@ from ..sources.frames import Picture
 from .threads import parallel_map
 
 # Less memory traffic than this does not repay waking a thread.
-_BYTES_PER_THREAD = 3 << 20
+_BYTES_PER_THREAD = 16 << 20
 
 
 class Task(NamedTuple):

@@ -34,9 +34,9 @@ class _Steps:
     def affine(self) -> NDArray[np.float32]:
         constants = np.array([[1, 0, 1]] * 3, np.float32)
         if self.mean is not None:
-            unscale = np.float32(1.0 if self.scale is None else 1.0 / self.scale)
-            constants[:, 1] = np.asarray(self.mean, np.float32) * unscale
-            constants[:, 2] = np.asarray(self.std, np.float32) * unscale
+            unscale = 1.0 if self.scale is None else 1.0 / self.scale
+            for column, values in ((1, self.mean), (2, self.std)):
+                constants[:, column] = (torch.as_tensor(values, device=CPU) * unscale).numpy()
         elif self.scale is not None:
             constants[:, 0] = self.scale
         return constants
@@ -79,8 +79,7 @@ class PillowSteps(_Steps):
 
 
 @lru_cache(maxsize=64)
-def _shared(pillow: bool, default_dtype: torch.dtype, *settings: Any) -> TorchSteps | PillowSteps:
-    # Upstream's constants take torch's default dtype, which is why that is part of the key.
+def _shared(pillow: bool, types: object, *settings: Any) -> TorchSteps | PillowSteps:
     if pillow:
         return PillowSteps(object.__new__(compat.ImageProcessorPil), *settings)
     return TorchSteps(object.__new__(compat.ImageProcessor), *settings)
@@ -94,8 +93,10 @@ def _hashable(values: Any) -> Any:
 def steps_for(
     pillow: bool, resample: Any, scale: float | None = None, mean: Any = None, std: Any = None
 ) -> TorchSteps | PillowSteps:
-    default_dtype = torch.get_default_dtype()
-    return _shared(pillow, default_dtype, resample, scale, _hashable(mean), _hashable(std))
+    constants = scale, _hashable(mean), _hashable(std)
+    # Equal constants round differently upstream when they are NumPy's, or the default dtype changes.
+    numbers = (n for c in constants for n in (c if isinstance(c, tuple) else [c]))
+    return _shared(pillow, (torch.get_default_dtype(), *map(type, numbers)), resample, *constants)
 
 
 @lru_cache(maxsize=64)

@@ -1,0 +1,58 @@
+"""The manual's examples run as printed, and its links lead somewhere."""
+
+import importlib.util
+import re
+import shlex
+
+import pytest
+import torch
+from support import ROOT, picture
+
+from hf_fastpatch import cli
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+STAND_INS = {"Qwen2.5-VL-3B-Instruct": "qwen2_5_vl", "Qwen3-VL-2B-Instruct": "qwen3_vl"}
+
+
+def found(pattern):
+    return [
+        pytest.param(text, id=f"{page.stem}-{index}")
+        for page in PAGES
+        for index, text in enumerate(re.findall(pattern, page.read_text("utf-8"), re.M | re.S))
+    ]
+
+
+@pytest.fixture
+def readers_folder(checkpoints, tmp_path, monkeypatch):
+    """A folder named like a Hub id is loaded in its place."""
+    monkeypatch.chdir(tmp_path)
+    for folder in ("Qwen", "photos"):
+        (tmp_path / folder).mkdir()
+    for name, kind in STAND_INS.items():
+        (tmp_path / "Qwen" / name).symlink_to(checkpoints[kind])
+    for name in ("photo.jpg", "photos/one.png"):
+        picture(120, 160).save(name)
+
+
+@pytest.mark.parametrize("code", found(r"^```python\n(.*?)^```"))
+def test_python_examples(readers_folder, code):
+    if "from trl " in code and not importlib.util.find_spec("trl"):
+        pytest.skip("needs TRL")
+    if '"cuda"' in code and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    exec(code, {})
+
+
+@pytest.mark.parametrize("arguments", found(r"^hf-fastpatch (?![^\n]*--push)([^\n]*)"))
+def test_commands(readers_folder, arguments):
+    assert cli.main(shlex.split(arguments)) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
