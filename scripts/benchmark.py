@@ -29,7 +29,6 @@ import transformers
 from contenders import RESIZERS, Contender, contenders, floor, upstream_of
 from workloads import WORKLOADS
 
-import hf_fastpatch
 from hf_fastpatch.engines import buffers, native
 
 
@@ -152,9 +151,7 @@ def machine() -> dict[str, Any]:
     return {
         "cpu": model[1] if model else platform.processor(),
         "cores": os.cpu_count(),
-        "isa": hf_fastpatch.explain(hf_fastpatch.FastPatchImageProcessor(), np.zeros((9, 9), "u1"))[
-            0
-        ].isa,
+        "isa": os.environ.get("HF_FASTPATCH_ISA") or native.INSTRUCTION_SETS[0],
         "python": platform.python_version(),
         **{module.__name__: module.__version__ for module in (torch, transformers, PIL)},
     }

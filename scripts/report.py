@@ -33,7 +33,9 @@ def speed_ups(columns: dict[str, tuple[str, Any, str]]) -> str:
     rows = []
     for group, names in groups.items():
         ratios = [[speed_up(name, *column) for column in columns.values()] for name in names]
-        rows += [[name, *(f"{r:.1f}x" for r in row)] for name, row in zip(names, ratios, strict=True)]
+        rows += [
+            [name, *(f"{r:.1f}x" for r in row)] for name, row in zip(names, ratios, strict=True)
+        ]
         if len(names) >= 3:
             means = map(statistics.geometric_mean, zip(*ratios, strict=True))
             rows.append([f"**{group}, geometric mean**", *(f"**{mean:.1f}x**" for mean in means)])
