@@ -52,8 +52,6 @@ def _with_variable(call: Contender, name: str, value: str) -> Contender:
 
 
 def _without_pool(call: Contender) -> Contender:
-    """What a caller gets who keeps every output."""
-
     def fresh(inputs: Any) -> Any:
         saved = buffers._idle, buffers.POOL_BYTES
         buffers._idle, buffers.POOL_BYTES = {}, 0
@@ -125,7 +123,7 @@ def contenders(name: str, inputs: list[Any], everything: bool) -> dict[str, Cont
         found["ours, one thread"] = _on_one_thread(ours)
     if not everything:
         return found
-    found["ours, outputs kept"] = _without_pool(ours)
+    found["ours, no pool"] = _without_pool(ours)
     if "avx2" in native.INSTRUCTION_SETS:
         found["ours, AVX2"] = _with_variable(ours, "HF_FASTPATCH_ISA", "avx2")
     found["ours, portable"] = _with_variable(ours, "HF_FASTPATCH_ENGINE", "portable")

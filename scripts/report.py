@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 RUNS = json.loads((DOCS / "results.json").read_text())
 MAIN = RUNS["threads=1"]
-ENGINES = ["ours, outputs kept", "ours, AVX2", "ours, portable"]
+ENGINES = ["ours, no pool", "ours, AVX2", "ours, portable"]
 
 
 def speed_up(name: str, label: str = "ours", run: Any = MAIN, over: str = "upstream") -> float:
@@ -112,7 +112,7 @@ def draw() -> None:
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.set_xlabel(f"Speed-up over transformers {MAIN['machine']['transformers']}, on one thread")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False, columnspacing=1)
     figure.savefig(DOCS / "speed.png", dpi=110)
 
 

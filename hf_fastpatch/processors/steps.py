@@ -94,7 +94,7 @@ def steps_for(
     pillow: bool, resample: Any, scale: float | None = None, mean: Any = None, std: Any = None
 ) -> TorchSteps | PillowSteps:
     constants = scale, _hashable(mean), _hashable(std)
-    # Equal constants round differently upstream when they are NumPy's, or the default dtype changes.
+    # Upstream rounds equal constants differently if they are NumPy's, or by the default dtype.
     numbers = (n for c in constants for n in (c if isinstance(c, tuple) else [c]))
     return _shared(pillow, (torch.get_default_dtype(), *map(type, numbers)), resample, *constants)
 
