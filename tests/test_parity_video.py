@@ -153,3 +153,12 @@ def test_what_is_left_to_upstream(cls):
     assert "mixes dtypes" in explain(ours(cls), mixed, **ALL)[0].reason
     assert_same(ours(cls)(mixed, **ALL), upstream(cls)(mixed, **ALL))
     assert_parity(clean(noise(2, 64, 96, 1)), cls=cls, **ALL)
+
+
+def test_frame_paths_nested_too_shallowly_are_not_taken_for_short_videos(tmp_path):
+    write_mp4(tmp_path / "needs-a-decoder.mp4")
+    paths = [str(tmp_path / f"{index}.png") for index in range(2)]
+    for path in paths:
+        picture(64, 64).save(path)
+    with pytest.raises(ValueError, match=r"0\.png .* three deep"):
+        ours(Video3)([paths], do_sample_frames=False)

@@ -78,7 +78,8 @@ def _choose_on_cpu(work: Work, forced: _Forced) -> Choice:
         return _portable("HF_FASTPATCH_ENGINE=portable")
     native, isa = _optional(".native"), forced.isa
     if isinstance(native, str):
-        reason = f"the C++ core is missing ({native}); reinstall with a C++ compiler"
+        remedy = "install with a C++ compiler, and with -e to run from inside a checkout"
+        reason = f"the C++ core is missing ({native}); {remedy}"
         if isa or forced.engine == "native":
             raise ValueError(f"the native engine was forced, but {reason}")
         return _portable(reason)

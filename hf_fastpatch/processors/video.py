@@ -120,6 +120,12 @@ class _VideoMixin(FastPatchMixin):
         for index, frames in enumerate(clips):
             if not frames:
                 raise ValueError(f"no frame of video {index} was sampled; raise fps or num_frames")
+        stills = len(clips) > 1 and isinstance(inputs[0], str) and max(map(len, clips)) == 1
+        if stills and isinstance(self, compat.Qwen3Video):  # upstream refuses these as too short
+            raise ValueError(
+                f"{inputs[0]} and the other files hold one frame each; if they are the frames of "
+                "one video, nest them three deep: videos=[[[first, second, ...]]]"
+            )
         for metadata, frames, video in zip(request.metadata_to_size, clips, inputs, strict=False):
             from_paths = isinstance(video[0], FileImage)  # upstream reports no size for those
             metadata.height, metadata.width = (None, None) if from_paths else frames[0].size
