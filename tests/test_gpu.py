@@ -25,7 +25,7 @@ from support import (
 
 pytest.importorskip("triton")
 
-from hf_fastpatch.engines import gpu
+from hf_fastpatch.engines import choice, gpu
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
@@ -128,6 +128,17 @@ def test_the_default_gives_upstreams_gpu_arithmetic(monkeypatch, dtype, resample
     out = torch.zeros(plan.shape, device=DEVICE)
     gpu.TritonEngine().write(plan, out)
     assert_same({"pixel_values": out}, {"pixel_values": expected["pixel_values"]})
+
+
+def test_a_triton_that_cannot_launch_costs_only_speed(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no C compiler")
+
+    monkeypatch.setattr(gpu, "_launch", fail)
+    monkeypatch.setattr(choice, "_choose", choice._choose.__wrapped__)
+    with pytest.warns(UserWarning, match="no C compiler"):
+        actual = ours(config=SMALL)(picture(), device=DEVICE)
+    assert_same(actual, upstream(config=SMALL)(picture(), device=DEVICE))
 
 
 def test_the_kernel_compiles_for_an_h100():

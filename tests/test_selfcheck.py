@@ -25,7 +25,7 @@ from hf_fastpatch.engines import choice, native, selfcheck, variants
 
 @pytest.fixture(autouse=True)
 def forgetful():
-    caches = native._axis, choice._choose, choice._report_mismatch
+    caches = native._axis, choice._choose, choice._failed_self_check
     for cache in caches:
         cache.cache_clear()
     yield

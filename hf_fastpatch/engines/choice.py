@@ -45,10 +45,10 @@ def _optional(module: str) -> ModuleType | str:
 
 
 @cache
-def _report_mismatch(name: str, arithmetic: str) -> str:
-    reason = f"the {name} engine failed its self-check against this build of {arithmetic}"
+def _failed_self_check(name: str, how: str) -> Choice:
+    reason = f"the {name} engine failed its self-check {how}"
     warnings.warn(f"hf_fastpatch: {reason}; the portable engine takes over.", stacklevel=2)
-    return reason
+    return _portable(reason)
 
 
 class _Forced(NamedTuple):
@@ -94,7 +94,7 @@ def _choose_on_cpu(work: Work, forced: _Forced) -> Choice:
         if passes(engine, work):
             unfused = "torch resizes, because its float summation order is unknown"
             return Choice(engine, "native", isa, unfused if variant.torch_resizes else None)
-    return _portable(_report_mismatch("native", work.steps.arithmetic))
+    return _failed_self_check("native", f"against this build of {work.steps.arithmetic}")
 
 
 def _choose_on_gpu(work: Work, forced: _Forced) -> Choice:
@@ -115,9 +115,12 @@ def _choose_on_gpu(work: Work, forced: _Forced) -> Choice:
     if work.cpu_exact and work.resizes and work.input_dtype == torch.float32:
         return _portable("only the CPU has the CPU's float resize")
     engine = gpu.TritonEngine()
-    if passes(engine, work):
-        return Choice(engine, "triton")
-    return _portable(_report_mismatch("Triton", "torch"))
+    try:
+        if passes(engine, work):
+            return Choice(engine, "triton")
+    except Exception as error:  # as on an older GPU, or in an image that has no C compiler
+        return _failed_self_check("Triton", f"with {error!r}")
+    return _failed_self_check("Triton", "against this build of torch")
 
 
 @lru_cache(maxsize=256)
