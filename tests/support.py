@@ -12,6 +12,8 @@ import torch
 import transformers
 from hypothesis import strategies as st
 from PIL import Image
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2.functional._geometry import _do_native_uint8_resize_on_cpu
 
 import hf_fastpatch
 from hf_fastpatch.presets import PRESETS
@@ -23,6 +25,9 @@ Fast, Pil = hf_fastpatch.FastPatchImageProcessor, hf_fastpatch.FastPatchImagePro
 Video2 = hf_fastpatch.FastPatchQwen2VLVideoProcessor
 Video3 = hf_fastpatch.FastPatchQwen3VLVideoProcessor
 VIDEO_CONFIGS = {Video2: PRESETS["qwen2-vl"].video, Video3: PRESETS["qwen3-vl"].video}
+# Where torchvision takes bytes through floats, the kernel leaves bilinear to it (test_selfcheck).
+INTEGER_BILINEAR = _do_native_uint8_resize_on_cpu(InterpolationMode.BILINEAR)
+FILTERS = [Image.Resampling.BICUBIC, 3] + [Image.Resampling.BILINEAR, 2] * INTEGER_BILINEAR
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
@@ -127,7 +132,7 @@ def call_settings(draw):
     fewest = draw(st.integers(1, 200)) ** 2
     constants = st.lists(st.floats(0.05, 2), min_size=3, max_size=3)
     optional = {
-        "resample": st.sampled_from([Image.Resampling.BICUBIC, Image.Resampling.BILINEAR, 2, 3]),
+        "resample": st.sampled_from(FILTERS),
         "temporal_patch_size": st.integers(1, 4),
         "do_rescale": st.booleans(),
         "do_normalize": st.booleans(),

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from support import (
     ALPAMAYO,
+    INTEGER_BILINEAR,
     LAYOUTS,
     SIZE_PER_CALL,
     Fast,
@@ -22,6 +23,7 @@ from support import (
     run_python,
     upstream,
 )
+from torchvision.transforms.v2.functional import _geometry
 
 pytest.importorskip("triton")
 
@@ -64,7 +66,10 @@ def test_every_layout():
 @pytest.mark.parametrize(
     "kwargs",
     [
-        {"resample": Image.Resampling.BILINEAR},
+        pytest.param(
+            {"resample": Image.Resampling.BILINEAR},
+            marks=pytest.mark.skipif(not INTEGER_BILINEAR, reason="torchvision uses floats here"),
+        ),
         {"patch_size": 5, "merge_size": 3, "temporal_patch_size": 3},
         {"do_rescale": False, "do_normalize": False},
         {"dtype": torch.bfloat16},
@@ -114,10 +119,6 @@ def test_a_batch_split_over_launches(monkeypatch):
 @pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.BILINEAR])
 def test_the_default_gives_upstreams_gpu_arithmetic(monkeypatch, dtype, resample):
     if not CUDA:  # this sends upstream down its GPU route: to float32, resize, clamp and round
-        from torchvision.transforms.v2.functional import _geometry
-
-        if not hasattr(_geometry, "_do_native_uint8_resize_on_cpu"):
-            pytest.skip("this torchvision cannot take its GPU route on the CPU")
         monkeypatch.setattr(_geometry, "_do_native_uint8_resize_on_cpu", lambda _: False)
     sizes = [(90, 130), (56, 56), (90, 130), (11, 17)]
     images = [pattern("saturated", *size, seed).astype(dtype) for seed, size in enumerate(sizes)]
@@ -158,7 +159,9 @@ def test_the_kernel_compiles_for_an_h100():
             source = ASTSource(k.write_tiles, types, constants)
             options = {"enable_fp_fusion": False}
             ptx = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"]
-            assert ("div.rn.f32" in ptx) == (mode == 3) and "fma." not in ptx and ".ftz" not in ptx
+            assert ("div.rn." in ptx) == (mode == 3) and "fma." not in ptx
+            # Older releases flush subnormals, which the self-check catches.
+            assert ".ftz" not in ptx or tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6)
     """
     env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": os.environ["HF_HOME"]}
     run_python(code, env=env)

@@ -18,6 +18,7 @@ from support import (
     run_python,
     upstream,
 )
+from torchvision.transforms.v2.functional import _geometry
 
 from hf_fastpatch import explain
 from hf_fastpatch.engines import choice, native, selfcheck, variants
@@ -82,11 +83,7 @@ def test_exactly_one_variant_matches(cls, dtype):
     processor = ours(cls)
     plan = processor._decide([noise(45, 70, 3).astype(dtype)], processor._take_options({}), {}).plan
     work = selfcheck.Work(plan.steps, plan.input_dtype, torch.float32, plan.device, True, True)
-    fused = [
-        v
-        for v in variants.candidates(plan.steps.arithmetic, plan.input_dtype)
-        if not v.torch_resizes
-    ]
+    fused = [v for v in variants.candidates(plan.steps, plan.input_dtype) if not v.torch_resizes]
     assert sum(selfcheck.passes(native.NativeEngine("scalar", v), work) for v in fused) == 1
 
 
@@ -98,12 +95,20 @@ def test_an_unknown_float_order_leaves_only_the_resize_to_torch(monkeypatch):
     assert_same(ours()(pixels), upstream()(pixels))
 
 
+def test_bilinear_through_floats_leaves_only_the_resize_to_torch(monkeypatch):
+    monkeypatch.setattr(_geometry, "_do_native_uint8_resize_on_cpu", lambda _: False)
+    (record,) = explain(ours(), picture(), resample=2)
+    assert record.engine == "native" and "torch resizes" in record.reason
+    assert_same(ours()(picture(), resample=2), upstream()(picture(), resample=2))
+
+
 def test_torchs_default_capability():
     code = """
         from support import *
         assert_parity(noise(300, 500, 3), config=ALPAMAYO, **budget(1, 9000))
         assert_parity(noise(300, 500, 3).astype("float32"), config=ALPAMAYO, **budget(1, 9000))
         assert_same(ours()(picture(), resample=2), upstream()(picture(), resample=2))
+        assert hf_fastpatch.explain(ours(), picture(), resample=2)[0].engine == "native"
     """
     run_python(code, env={**os.environ, "ATEN_CPU_CAPABILITY": "default"}, cwd=ROOT / "tests")
 

@@ -89,10 +89,10 @@ def _choose_on_cpu(work: Work, forced: _Forced) -> Choice:
     if beyond := _beyond_kernels(work):
         return _portable(beyond)
     isa = isa or native.INSTRUCTION_SETS[0]
-    for variant in candidates(work.steps.arithmetic, work.input_dtype):
+    for variant in candidates(work.steps, work.input_dtype):
         engine = native.NativeEngine(isa, variant)
         if passes(engine, work):
-            unfused = "torch resizes, because its float summation order is unknown"
+            unfused = "torch resizes, because the kernel lacks this build's float arithmetic"
             return Choice(engine, "native", isa, unfused if variant.torch_resizes else None)
     return _failed_self_check("native", f"against this build of {work.steps.arithmetic}")
 

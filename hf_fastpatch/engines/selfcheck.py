@@ -50,6 +50,7 @@ def _tiny_plan(work: Work) -> Plan:
     clips = []
     for size, resized in sizes:
         pixels = random.uniform(0, 256, (3, *size))
+        pixels[:, 0, 0] = 1e-40  # a subnormal, which Triton 3.3's division flushes to zero
         typed = pixels.astype(np.uint8 if work.input_dtype == torch.uint8 else np.float32)
         clips.append(Clip([array_frame("self-check", typed)], resized))
     return Plan(clips, Layout(2, 2, 1), work.steps, work.output_dtype, work.device, work.cpu_exact)

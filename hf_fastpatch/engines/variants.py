@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..plan import Steps
 from ..sources.frames import Size
 
 Counts = NDArray[np.int32]
@@ -28,6 +29,7 @@ def _is_a_shrinking_sliver(size: Size, resized: Size) -> bool:
 
 
 PLAIN = Variant()
+_UNFUSED = Variant(torch_resizes=True)
 _PILLOW = (
     Variant(vertical_first=_shrinks_mostly_in_height),  # Pillow 13
     Variant(vertical_first=_is_a_shrinking_sliver),  # later releases of Pillow 12
@@ -37,11 +39,14 @@ _FLOAT = (
     Variant(fused_from=lambda count: 1 + (count - 1) // 4 * 4),  # AVX2 and AVX-512 builds
     Variant(fused_from=lambda count: count),  # torch's default capability
     Variant(fused_from=np.ones_like),
-    Variant(torch_resizes=True),
+    _UNFUSED,
 )
 
 
-def candidates(arithmetic: str, dtype: torch.dtype) -> tuple[Variant, ...]:
-    if arithmetic == "pillow":
+def candidates(steps: Steps, dtype: torch.dtype) -> tuple[Variant, ...]:
+    if steps.arithmetic == "pillow":
         return _PILLOW
-    return _FLOAT if dtype == torch.float32 else (PLAIN,)
+    if dtype == torch.float32:
+        return _FLOAT
+    # On some processors, and more of them in older releases, torchvision takes this through floats.
+    return (PLAIN, _UNFUSED) if steps.filter == "bilinear" else (PLAIN,)
