@@ -217,7 +217,19 @@ def test_settings_are_read_at_every_call(cls):
         (Pil, noise(45, 70, 3).astype(np.float32), {}, "only uint8"),
         (Fast, [noise(45, 70, 3), noise(45, 70, 3).astype(np.float32)], {}, "mixes dtypes"),
         (Fast, noise(1, 45, 70), {"do_normalize": False}, "three channels"),
-        (Fast, picture().convert("L"), {"do_convert_rgb": False, "do_normalize": False}, "three"),
+        pytest.param(
+            Fast,
+            picture().convert("L"),
+            {"do_convert_rgb": False},
+            "three channels",
+            marks=pytest.mark.skipif((5, 18) <= TRANSFORMERS < (5, 27), reason="upstream raises"),
+        ),
+        (
+            Fast,
+            picture().convert("L"),
+            {"do_convert_rgb": False, "do_normalize": False},
+            "three channels",
+        ),
         (Fast, picture(50, 9), {"patch_size": 1, "merge_size": 1, **budget(1, 6)}, "width 1"),
     ],
 )
