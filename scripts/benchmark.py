@@ -18,7 +18,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -110,10 +109,10 @@ def measure(name: str, args: argparse.Namespace, other: OtherVersion | None) -> 
         for label in order.permutation(list(times)).tolist():
             if seed:
                 native._axis.cache_clear()  # the contenders must not share the turn's taps
-            timer = (
-                partial(other.ask, "time", name, seed) if other and label == other.label else None
-            )
-            times[label].append(timer() if timer else seconds(calls[label], inputs))
+            if other and label == other.label:
+                times[label].append(other.ask("time", name, seed))
+            else:
+                times[label].append(seconds(calls[label], inputs))
 
     results = {label: {"ms": round(statistics.median(t) * 1e3, 2)} for label, t in times.items()}
     for label, row in rows.items():

@@ -43,8 +43,7 @@ def speed_ups(columns: dict[str, tuple[str, Any, str]]) -> str:
 
 
 def cell(workload: dict[str, Any], label: str) -> str:
-    if (row := workload["rows"].get(label)) is None:
-        return ""
+    row = workload["rows"][label]
     floors = row["ms"] / workload["rows"]["floor"]["ms"]
     text = f"{row['ms']:.1f} ms, {floors:.1f} floors, {row['peak_mb']:.0f} MB"
     return text if row["exact"] else f"{text}, **not exact**"
