@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..sources.frames import CPU
+from . import shared_buffers
 
 POOL_BYTES = 256 << 20
 _SMALLEST_POOLED = 1 << 20
@@ -47,12 +48,17 @@ def allocate(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -
     size = shape[0] * shape[1] * dtype.itemsize
     if size < _SMALLEST_POOLED or device != CPU:
         return torch.empty(shape, dtype=dtype, device=device)
-    buffer = _take(size)
-    if buffer is None:
-        buffer = _fresh(size)
-    # Only the tensor's storage holds the lease, and every view or array of it holds the storage.
-    lease = np.ndarray(shape, _SAME_WIDTH[dtype.itemsize], buffer)
-    if buffer.size <= POOL_BYTES:
-        weakref.finalize(lease, _give_back, buffer).atexit = False
-    tensor = torch.from_numpy(lease)
+    # Only the tensor's storage holds `owner`, and every view or array of it holds the storage.
+    if lease := shared_buffers.lease(size):
+        owner = np.ndarray(shape, _SAME_WIDTH[dtype.itemsize], lease.memory)
+        weakref.finalize(owner, os.close, lease.descriptor).atexit = False
+    else:
+        buffer = _take(size)
+        if buffer is None:
+            buffer = _fresh(size)
+        owner = np.ndarray(shape, _SAME_WIDTH[dtype.itemsize], buffer)
+        if buffer.size <= POOL_BYTES:
+            weakref.finalize(owner, _give_back, buffer).atexit = False
+    tensor = torch.from_numpy(owner)
+    shared_buffers.watch(tensor, lease)
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
