@@ -1,6 +1,11 @@
-from typing import Any
+from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
+
+# Parts, whether they lie side by side, and a blend table.
+_Frame: TypeAlias = tuple[tuple[NDArray[Any], ...], bool, NDArray[Any] | None]
+# An instruction set, the horizontal and the vertical axis, and a divisor.
+_Resize: TypeAlias = tuple[str, object, object, float]
 
 def instruction_sets() -> tuple[str, ...]: ...
 def make_axis(
@@ -14,12 +19,10 @@ def make_axis(
     /,
 ) -> object: ...
 def write_bands(
-    isa: str,
-    frames: tuple[NDArray[Any], ...],
-    first_row: int,
-    horizontal: object | None,
-    vertical: object | None,
-    layout: tuple[int, int, int, int],
+    frames: tuple[_Frame, ...],
+    resize: _Resize,
+    layout: tuple[int, int, int, bool],
+    canvas_width: int,
     bands: tuple[int, int],
     element: str,
     values: NDArray[Any],
@@ -27,3 +30,4 @@ def write_bands(
     streaming: bool,
     /,
 ) -> None: ...
+def write_rows(frame: _Frame, resize: _Resize, first_row: int, out: NDArray[Any], /) -> None: ...

@@ -1,6 +1,6 @@
 """A plan: everything that an engine needs to know about one call."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -8,22 +8,39 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .sources.frames import Frame, Picture, Size
+from .pictures import Picture, Pixels, Size
 
+CPU = torch.device("cpu")
 # 128 GiB of float32; 768 frames of 4K video at full size are 19 billion values.
 MAX_OUTPUT_VALUES = 2**35
+
+
+@dataclass(slots=True)
+class Frame:
+    """What a source offers: a picture whose shape is known before its pixels are loaded."""
+
+    name: str
+    size: Size
+    load: Callable[[], Picture]
+    channels: int = 3
+    dtype: torch.dtype = torch.uint8
+    device: torch.device = CPU
+    slow_to_load: bool = False  # worth loading on several threads
+    in_order: bool = False  # comes from a stream, which is quickest read from front to back
+    requires_grad: bool = False
 
 
 class Steps(Protocol):
     """Upstream's own steps for one call's settings: the truth that the engines reproduce."""
 
     @property
-    def arithmetic(self) -> Literal["torch", "pillow"]: ...
+    def library(self) -> Literal["torch", "pillow"]:
+        """Whose arithmetic resizes."""
 
     @property
     def filter(self) -> str: ...
 
-    def resize(self, picture: Picture, size: Size, device: torch.device) -> torch.Tensor: ...
+    def resize(self, pixels: Pixels, size: Size, device: torch.device) -> torch.Tensor: ...
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor: ...
 
@@ -34,13 +51,16 @@ class Steps(Protocol):
 
 
 class Layout(NamedTuple):
+    """One output row is one patch. Rows go by blocks of `merge` by `merge` patches."""
+
     patch: int
     merge: int
     temporal: int
+    channels_last: bool = False  # a row is (y, x, channel), and not (channel, frame, y, x)
 
     @property
     def block(self) -> int:
-        """The side, in pixels, of one token's square, and the height of a band."""
+        """The side of a block in pixels, and so the height of a band."""
         return self.patch * self.merge
 
     @property
@@ -48,32 +68,44 @@ class Layout(NamedTuple):
         return 3 * self.temporal * self.patch**2
 
 
+class Geometry(NamedTuple):
+    """Where a frame's pixels go."""
+
+    resized: Size
+    canvas: Size  # whole blocks. To the right of the resized picture, and below it, bytes are 0
+    spare_rows: int = 0  # output rows of zeros after each temporal patch
+
+
 @dataclass(slots=True)
 class Clip:
     """A video, or an image as a video of one frame."""
 
     frames: Sequence[Frame]
-    resized: Size
+    geometry: Geometry
 
     @property
     def size(self) -> Size:
         return self.frames[0].size
 
     def grid(self, layout: Layout) -> tuple[int, int, int]:
-        height, width = self.resized
+        height, width = self.geometry.canvas
         return (
             -(-len(self.frames) // layout.temporal),
             height // layout.patch,
             width // layout.patch,
         )
 
+    def rows(self, layout: Layout) -> int:
+        time, height, width = self.grid(layout)
+        return time * (height * width + self.geometry.spare_rows)
+
 
 class Slab(NamedTuple):
     """The frames of one temporal patch, of which the last repeats, and their output rows."""
 
     frames: Sequence[Frame]
-    resized: Size
-    rows: slice
+    geometry: Geometry
+    rows: slice  # without the spare ones
 
 
 @dataclass(slots=True)
@@ -91,17 +123,17 @@ class Plan:
 
     @property
     def resizes(self) -> bool:
-        return any(clip.size != clip.resized for clip in self.clips)
+        return any(clip.size != clip.geometry.resized for clip in self.clips)
 
     @property
     def shape(self) -> tuple[int, int]:
-        grids = (clip.grid(self.layout) for clip in self.clips)
-        return sum(t * h * w for t, h, w in grids), self.layout.columns
+        return sum(clip.rows(self.layout) for clip in self.clips), self.layout.columns
 
     def slabs(self) -> Iterator[Slab]:
         row, temporal = 0, self.layout.temporal
         for clip in self.clips:
             _, height, width = clip.grid(self.layout)
             for first in range(0, len(clip.frames), temporal):
-                rows = slice(row, row := row + height * width)
-                yield Slab(clip.frames[first : first + temporal], clip.resized, rows)
+                rows = slice(row, row + height * width)
+                yield Slab(clip.frames[first : first + temporal], clip.geometry, rows)
+                row = rows.stop + clip.geometry.spare_rows

@@ -28,7 +28,8 @@ import transformers
 from contenders import RESIZERS, Contender, contenders, floor, upstream_of
 from workloads import WORKLOADS
 
-from hf_fastpatch.engines import buffers, native
+from hf_fastpatch.engines import buffers
+from hf_fastpatch.engines.native import axes, core, float_axes
 
 
 def seconds(call: Contender, inputs: Any) -> float:
@@ -108,7 +109,9 @@ def measure(name: str, args: argparse.Namespace, other: OtherVersion | None) -> 
         # Shuffled, so that no contender always finds the caches as another left them.
         for label in order.permutation(list(times)).tolist():
             if seed:
-                native._axis.cache_clear()  # the contenders must not share the turn's taps
+                # The contenders must not share the turn's taps.
+                axes.integer_axis.cache_clear()
+                float_axes.float_axis.cache_clear()
             if other and label == other.label:
                 times[label].append(other.ask("time", name, seed))
             else:
@@ -150,7 +153,7 @@ def machine() -> dict[str, Any]:
     return {
         "cpu": model[1] if model else platform.processor(),
         "cores": os.cpu_count(),
-        "isa": os.environ.get("HF_FASTPATCH_ISA") or native.INSTRUCTION_SETS[0],
+        "isa": os.environ.get("HF_FASTPATCH_ISA") or core.INSTRUCTION_SETS[0],
         "python": platform.python_version(),
         **{module.__name__: module.__version__ for module in (torch, transformers, PIL)},
     }

@@ -13,7 +13,8 @@ from transformers import AutoImageProcessor
 from workloads import IMAGE, WORKLOADS, Workload
 
 import hf_fastpatch
-from hf_fastpatch.engines import buffers, native
+from hf_fastpatch.engines import buffers
+from hf_fastpatch.engines.native import core
 
 Contender = Callable[[Any], Any]
 RESIZERS = ("cykooz-resizer (resize only)", "Pillow (resize only)")
@@ -124,7 +125,7 @@ def contenders(name: str, inputs: list[Any], everything: bool) -> dict[str, Cont
     if not everything:
         return found
     found["ours, no pool"] = _without_pool(ours)
-    if "avx2" in native.INSTRUCTION_SETS:
+    if "avx2" in core.INSTRUCTION_SETS:
         found["ours, AVX2"] = _with_variable(ours, "HF_FASTPATCH_ISA", "avx2")
     found["ours, portable"] = _with_variable(ours, "HF_FASTPATCH_ENGINE", "portable")
     if workload.group == "images" and workload.processor == IMAGE:

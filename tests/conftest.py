@@ -16,11 +16,11 @@ if not torch.cuda.is_available():
 import tiny_models
 
 import hf_fastpatch
+from hf_fastpatch.engines.native import core, sharing
+from hf_fastpatch.engines.native import engine as native
 
-try:
-    from hf_fastpatch.engines import native, sharing
-except ImportError as error:
-    pytest.exit(f'The C++ core is not built ({error}). Run: pip install -e ".[test]"', 1)
+if core.MISSING:
+    pytest.exit(f'{core.MISSING}. Run: pip install -e ".[test]"', 1)
 
 settings.register_profile(
     "seeded",
@@ -40,7 +40,7 @@ def clean_slate():
     hf_fastpatch.disable()
 
 
-@pytest.fixture(params=[*native.INSTRUCTION_SETS, "portable"])
+@pytest.fixture(params=[*core.INSTRUCTION_SETS, "portable"])
 def engine(request, monkeypatch):
     """Forces each instruction set in turn, then the portable engine."""
     variable = "HF_FASTPATCH_ENGINE" if request.param == "portable" else "HF_FASTPATCH_ISA"
@@ -54,7 +54,6 @@ def threads(request, monkeypatch, clean_slate):
     if request.param > 1:  # small inputs then take the paths of large ones
         monkeypatch.setattr(sharing, "_BYTES_PER_THREAD", 1)
         monkeypatch.setattr(native, "_STREAMING_BYTES", 0)
-        monkeypatch.setattr(native, "_STRIP_PIXELS", 2000)
     return request.param
 
 

@@ -19,7 +19,7 @@ from support import (
 )
 
 from hf_fastpatch.cli import main, run
-from hf_fastpatch.engines.native import NativeEngine
+from hf_fastpatch.engines.native.engine import NativeEngine
 
 
 @pytest.fixture

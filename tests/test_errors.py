@@ -28,7 +28,7 @@ from support import (
     upstream,
 )
 
-from hf_fastpatch.engines import native
+from hf_fastpatch.engines.native import core as native
 from hf_fastpatch.processors import planning
 
 GOOD = picture(56, 56)
@@ -119,7 +119,7 @@ def test_forcing_what_the_machine_lacks(monkeypatch, variable, value):
 
 @linux_only
 def test_no_thread_writes_after_ctrl_c(monkeypatch):
-    write_bands, running, helper_started = native._core.write_bands, [], threading.Event()
+    write_bands, running, helper_started = native.core.write_bands, [], threading.Event()
 
     def interrupted(*args):
         if threading.current_thread() is threading.main_thread():
@@ -139,7 +139,7 @@ def test_no_thread_writes_after_ctrl_c(monkeypatch):
     assert_parity(images)
     torch.set_num_threads(2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(native._core, "write_bands", interrupted)
+        patch.setattr(native.core, "write_bands", interrupted)
         ours()(images)
     assert helper_started.is_set() and not running
     assert_parity(images)
@@ -173,7 +173,7 @@ def test_an_older_transformers_gets_a_clear_message():
     run_python("""
         import sys, types, pytest, hf_fastpatch
         sys.modules["transformers"] = types.SimpleNamespace(__version__="4.51.3")
-        for name in {*hf_fastpatch.__all__} - {"export"}:
+        for name in {*hf_fastpatch.__all__} - {"export", "process_vision_info"}:
             with pytest.raises(ImportError, match="needs transformers 4.57 or later, and 4.51.3"):
                 getattr(hf_fastpatch, name)
     """)

@@ -27,7 +27,8 @@ from torchvision.transforms.v2.functional import _geometry
 
 pytest.importorskip("triton")
 
-from hf_fastpatch.engines import choice, gpu
+from hf_fastpatch.engines import choice
+from hf_fastpatch.engines.triton import engine as gpu
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
@@ -148,7 +149,7 @@ def test_the_kernel_compiles_for_an_h100():
         import triton
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource
-        from hf_fastpatch.engines import gpu_kernel as k
+        from hf_fastpatch.engines.triton import kernel as k
 
         cases = [(0, "uint8", "u8"), (1, "float32", "i32"), (2, "bfloat16", "i16")]
         cases += [(3, "float32", "i32"), (3, "float16", "i16"), (3, "bfloat16", "i16")]

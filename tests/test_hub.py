@@ -67,7 +67,8 @@ def test_trusted_untrusted_and_saved_again(checkpoint, tmp_path, resaved):
     assert contents(checkpoint) == before
     assert not list(folder.glob("*.safetensors"))
     assert (
-        contents(folder)["portable.py"] == (ROOT / "hf_fastpatch/engines/portable.py").read_bytes()
+        contents(folder)["portable.py"]
+        == (ROOT / "hf_fastpatch/engines/portable/patches.py").read_bytes()
     )
 
     processor = assert_trusted_load_is_ours(folder, stock)

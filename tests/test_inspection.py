@@ -8,7 +8,7 @@ from support import Fast, Pil, Video2, Video3, noise, ours, picture, upstream
 from transformers import AutoProcessor
 
 from hf_fastpatch import explain, swap_in, unpatchify
-from hf_fastpatch.engines.native import INSTRUCTION_SETS
+from hf_fastpatch.engines.native.core import INSTRUCTION_SETS
 
 
 def test_explain_prints_a_table():

@@ -58,7 +58,7 @@ def test_importing_changes_nothing_and_says_nothing(checkpoints):
         assert "FastPatch" not in type(loaded.image_processor).__name__
         print("ours:", file=sys.stderr)
         FastPatchImageProcessor()(torch.zeros(3, 45, 70, dtype=torch.uint8))
-        assert not torch.cuda.is_initialized() and "hf_fastpatch.engines.gpu" not in sys.modules
+        assert not torch.cuda.is_initialized() and "hf_fastpatch.engines.triton" not in sys.modules
     """
     said = run_python(code, checkpoints["qwen3_vl"]).stderr
     assert said.endswith("ours:\n") and "deprecated" not in said

@@ -20,29 +20,33 @@ from support import (
 )
 from torchvision.transforms.v2.functional import _geometry
 
-from hf_fastpatch import explain
-from hf_fastpatch.engines import choice, native, selfcheck, variants
+from hf_fastpatch import explain, once
+from hf_fastpatch.engines import choice, selfcheck
+from hf_fastpatch.engines.engine import Arithmetic
+from hf_fastpatch.engines.native import axes, core, variants
+from hf_fastpatch.engines.native import engine as native
 
 
 @pytest.fixture(autouse=True)
 def forgetful():
-    caches = native._axis, choice._choose, choice._failed_self_check
+    caches = axes.integer_axis, choice._choose
     for cache in caches:
         cache.cache_clear()
+    once._said.clear()
     yield
     for cache in caches:
         cache.cache_clear()
 
 
 def weight_off_by_one(monkeypatch):
-    real = native.integer_taps
+    real = axes.integer_taps
 
     def wrong(*args):
         taps = real(*args)
         taps.weights[:, 0] += 1
         return taps
 
-    monkeypatch.setattr(native, "integer_taps", wrong)
+    monkeypatch.setattr(axes, "integer_taps", wrong)
 
 
 def reciprocal_for_division(monkeypatch):
@@ -59,7 +63,7 @@ faults = pytest.mark.parametrize("fault", [weight_off_by_one, reciprocal_for_div
 @faults
 def test_a_fault_that_slips_past_the_self_check_turns_parity_red(monkeypatch, fault):
     assert_parity(picture(90, 130))
-    native._axis.cache_clear()
+    axes.integer_axis.cache_clear()
     fault(monkeypatch)
     monkeypatch.setattr(choice, "passes", lambda *_: True)
     with pytest.raises(AssertionError, match="values differ"):
@@ -82,8 +86,9 @@ def test_the_portable_engine_takes_over_and_says_so_once(monkeypatch, fault):
 def test_exactly_one_variant_matches(cls, dtype):
     processor = ours(cls)
     plan = processor._decide([noise(45, 70, 3).astype(dtype)], processor._take_options({}), {}).plan
-    work = selfcheck.Work(plan.steps, plan.input_dtype, torch.float32, plan.device, True, True)
-    fused = [v for v in variants.candidates(plan.steps, plan.input_dtype) if not v.torch_resizes]
+    work = Arithmetic(plan.steps, plan.input_dtype, torch.float32, plan.device, True, True)
+    candidates = variants.candidates(plan.steps.library, "bicubic", dtype == np.float32)
+    fused = [v for v in candidates if not v.torch_resizes]
     assert sum(selfcheck.passes(native.NativeEngine("scalar", v), work) for v in fused) == 1
 
 
@@ -114,7 +119,8 @@ def test_torchs_default_capability():
 
 
 def test_an_install_without_the_core(monkeypatch):
-    monkeypatch.setattr(choice, "_optional", lambda _: "No module named '_core'")
-    (record,) = explain(ours(), picture())
+    monkeypatch.setattr(core, "MISSING", "the C++ core is missing; reinstall with a C++ compiler")
+    with pytest.warns(UserWarning, match="core is missing"):
+        (record,) = explain(ours(), picture())
     assert record.engine == "portable" and "C++ compiler" in record.reason
     assert_same(ours()(picture()), upstream()(picture()))

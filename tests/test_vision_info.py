@@ -10,7 +10,7 @@ from PIL import Image
 from support import noise, picture, pictures, write_mp4
 
 import hf_fastpatch
-from hf_fastpatch.engines.native import NativeEngine
+from hf_fastpatch.engines.native.core import core
 
 stock = pytest.importorskip("qwen_vl_utils")
 
@@ -51,8 +51,8 @@ def test_any_image(engine, image, sizing, patch):
 
 
 def test_the_kernel_does_the_resizing(engine, monkeypatch):
-    calls, resize = [], NativeEngine.resize
-    monkeypatch.setattr(NativeEngine, "resize", lambda s, *a: calls.append(s.isa) or resize(s, *a))
+    calls, write = [], core.write_rows
+    monkeypatch.setattr(core, "write_rows", lambda *a: calls.append(a[1].isa) or write(*a))
     assert_equal([{"image": picture()}])
     assert set(calls) == (set() if engine == "portable" else {engine})
 

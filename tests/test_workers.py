@@ -111,7 +111,7 @@ def test_eight_python_threads_on_one_processor(engine, threads):
 
 
 def test_no_more_threads_than_torch_allows(monkeypatch):
-    from hf_fastpatch.engines.native import _core
+    from hf_fastpatch import _core
 
     write_bands, seen = _core.write_bands, set()
     monkeypatch.setattr(

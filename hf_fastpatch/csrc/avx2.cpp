@@ -208,14 +208,24 @@ void stream(uint8_t* out, const uint8_t* in, Index bytes) {
 
 void fence() { _mm_sfence(); }
 
+Kernels own_kernels() {
+  Kernels kernels = generic_kernels("avx2");
+  kernels.arrange = word_blocks;
+  kernels.deinterleave = deinterleave;
+  kernels.horizontal = horizontal;
+  kernels.vertical = vertical;
+  kernels.stream = stream;
+  kernels.fence = fence;
+  return kernels;
+}
+
 }  // namespace
 FASTPATCH_END_TARGET
 
 const Kernels* avx2_kernels() {
-  static const Kernels kernels{"avx2",   word_blocks,      deinterleave,   horizontal,
-                               vertical, look_up_scalar,   stream,         fence,
-                               kLanes,   float_horizontal, float_vertical, float_finish};
-  return cpu_has_avx2() ? &kernels : nullptr;
+  if (!cpu_has_avx2()) return nullptr;
+  static const Kernels kernels = own_kernels();
+  return &kernels;
 }
 #else
 const Kernels* avx2_kernels() { return nullptr; }

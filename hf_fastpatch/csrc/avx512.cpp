@@ -261,14 +261,25 @@ void stream(uint8_t* out, const uint8_t* in, Index bytes) {
 
 void fence() { _mm_sfence(); }
 
+Kernels own_kernels() {
+  Kernels kernels = generic_kernels("avx512");
+  kernels.arrange = byte_blocks;
+  kernels.deinterleave = deinterleave;
+  kernels.horizontal = horizontal;
+  kernels.vertical = vertical;
+  kernels.look_up = look_up;
+  kernels.stream = stream;
+  kernels.fence = fence;
+  return kernels;
+}
+
 }  // namespace
 FASTPATCH_END_TARGET
 
 const Kernels* avx512_kernels() {
-  static const Kernels kernels{"avx512", byte_blocks,      deinterleave,   horizontal,
-                               vertical, look_up,          stream,         fence,
-                               kLanes,   float_horizontal, float_vertical, float_finish};
-  return cpu_has_avx512() ? &kernels : nullptr;
+  if (!cpu_has_avx512()) return nullptr;
+  static const Kernels kernels = own_kernels();
+  return &kernels;
 }
 #else
 const Kernels* avx512_kernels() { return nullptr; }

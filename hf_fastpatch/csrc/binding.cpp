@@ -135,89 +135,164 @@ const Axis* axis_in(PyObject* object) {
   return static_cast<const Axis*>(axis);
 }
 
-void add_frame(Job& job, const Buffer& buffer, Index first_row) {
-  const Py_buffer& view = buffer.view;
-  if (job.frames.empty()) job.float_input = buffer.holds("f", 4);
-  require(job.float_input ? buffer.holds("f", 4) : buffer.holds("B", 1),
-          "frames must all be uint8 or all be float32");
-  require(view.ndim == 3 && view.strides && view.shape[0] == 3, "a frame must be (3, rows, width)");
-  require(view.shape[1] > 0 && view.shape[2] > 0 && view.shape[2] <= kMaxSide, "bad frame size");
-  job.frames.push_back({static_cast<const uint8_t*>(view.buf), view.strides[0], view.strides[1],
-                        view.strides[2], first_row, view.shape[1], view.shape[2]});
+// Keeps the buffers of one call alive.
+using Held = std::deque<Buffer>;
+
+const uint8_t* blend_in(PyObject* object, Held& held) {
+  if (object == Py_None) return nullptr;
+  const Buffer& table = held.emplace_back(object, PyBUF_C_CONTIGUOUS);
+  require(table.holds("B", 1) && table.view.len == 256 * 256, "a blend table is 256 by 256 bytes");
+  return static_cast<const uint8_t*>(table.view.buf);
 }
 
-void check_job(const Job& job, Index value_bytes, Index out_bytes) {
-  require(job.patch_height > 0 && job.patch_height <= kMaxFactor && job.patch_width > 0 &&
-              job.patch_width <= kMaxSide && job.merge > 0 && job.merge <= kMaxFactor &&
-              job.temporal <= kMaxFactor,
+Frame frame_in(PyObject* object, Held& held) {
+  PyObject *parts, *blend;
+  int side_by_side;
+  require(PyTuple_Check(object), "a frame must be a tuple");
+  if (!PyArg_ParseTuple(object, "O!pO", &PyTuple_Type, &parts, &side_by_side, &blend)) {
+    throw PythonError{};
+  }
+  Frame frame{};
+  frame.blend = blend_in(blend, held);
+  require(PyTuple_Size(parts) > 0, "a frame needs a part");
+  for (Index i = 0; i < PyTuple_Size(parts); ++i) {
+    const Buffer& buffer = held.emplace_back(PyTuple_GetItem(parts, i), PyBUF_STRIDES);
+    const Py_buffer& view = buffer.view;
+    if (i == 0) frame.floats = !frame.blend && buffer.holds("f", 4);
+    require(frame.floats ? buffer.holds("f", 4) : buffer.holds("B", 1),
+            "a frame must be all uint8 or, without alpha, all float32");
+    require(view.ndim == 3 && view.strides && view.shape[0] == (frame.blend ? 4 : 3),
+            "a part must be (channels, rows, width)");
+    const Index height = view.shape[1], width = view.shape[2];
+    require(height > 0 && height <= kMaxSide && width > 0 && width <= kMaxSide, "bad part size");
+    require(i == 0 || (side_by_side ? height == frame.height : width == frame.width),
+            "the parts do not join");
+    const Index top = side_by_side ? 0 : frame.height, left = side_by_side ? frame.width : 0;
+    frame.parts.push_back({static_cast<const uint8_t*>(view.buf), view.strides[0], view.strides[1],
+                           view.strides[2], top, left, height, width});
+    frame.height = top + height, frame.width = left + width;
+  }
+  require(frame.height <= kMaxSide && frame.width <= kMaxSide, "bad frame size");
+  return frame;
+}
+
+Resize resize_in(PyObject* object, const Frame& frame) {
+  const char* isa;
+  PyObject *horizontal, *vertical;
+  float divisor;
+  if (!PyArg_ParseTuple(object, "sOOf", &isa, &horizontal, &vertical, &divisor))
+    throw PythonError{};
+  const Resize resize{kernels_named(isa), axis_in(horizontal), axis_in(vertical), divisor};
+  require(!frame.floats || divisor == 0, "only bytes take a divisor");
+  require(!resize.horizontal == !resize.vertical, "give both axes or neither");
+  if (resize.horizontal) {
+    const Taps &across = resize.horizontal->taps, &down = resize.vertical->taps;
+    const bool floats = resize.in_floats(frame);
+    require(resize.horizontal->arranged_for == resize.kernels,
+            "the axis is for another instruction set");
+    require(across.weight.empty() == floats && down.weight.empty() == floats,
+            "the taps do not match the frame's type");
+    require(across.inputs == frame.width && down.inputs == frame.height,
+            "the taps do not match the frame's size");
+  }
+  return resize;
+}
+
+void check_job(const BandJob& job, Index value_bytes, Index out_bytes) {
+  const Frame& first = job.frames[0];
+  require(job.patch > 0 && job.patch <= kMaxFactor && job.merge > 0 && job.merge <= kMaxFactor &&
+              job.temporal <= (job.channels_last ? 1 : kMaxFactor),
           "bad patch layout");
-  require(!job.frames.empty() && static_cast<Index>(job.frames.size()) <= job.temporal,
-          "there must be 1 to `temporal` frames");
+  require(static_cast<Index>(job.frames.size()) <= job.temporal, "too many frames");
   require(job.first_band >= 0 && job.first_band < job.stop_band && job.stop_band <= kMaxSide,
           "bad range of bands");
-  const Index band_height = job.patch_height * job.merge;
-  Index top = job.first_band * band_height, bottom = job.stop_band * band_height;
-  Index source_width = job.frames[0].width, width = source_width;
-  require(!job.horizontal == !job.vertical, "give both axes or neither");
-  if (job.horizontal) {
-    const Taps &across = job.horizontal->taps, &down = job.vertical->taps;
-    require(job.horizontal->arranged_for == job.kernels, "the axis is for another instruction set");
-    require(across.weight.empty() == job.float_input && down.weight.empty() == job.float_input,
-            "the taps do not match the frames' type");
-    require(bottom <= down.outputs, "the bands pass the end of the vertical axis");
-    top = down.start[top], bottom = down.start[bottom - 1] + down.count[bottom - 1];
-    source_width = across.inputs, width = across.outputs;
-  }
   for (const Frame& frame : job.frames) {
-    require(frame.width == source_width, "a frame has the wrong width");
     require(
-        frame.first_row >= 0 && frame.first_row <= top && bottom - frame.first_row <= frame.rows,
-        "a frame lacks rows that the bands need");
+        frame.height == first.height && frame.width == first.width && frame.floats == first.floats,
+        "the frames differ in size or type");
   }
-  require(width % (job.patch_width * job.merge) == 0, "the width is not a whole number of blocks");
+  const Index block = job.patch * job.merge, width = job.canvas_width;
+  require(width >= job.resize.width(first) && width <= kMaxSide && width % block == 0,
+          "the canvas must hold the picture in a whole number of blocks");
   const Index element_bytes = bytes_of(job.element);
-  if (job.float_input) {
+  if (job.resize.in_floats(first)) {
     require(job.element != Element::u8 && value_bytes == 3 * sizeof(Affine), "bad affine values");
   } else {
     require(job.element == Element::u8 || value_bytes == 3 * 256 * element_bytes,
             "bad value table");
   }
-  const Index band_bytes = 3 * job.temporal * band_height * width * element_bytes;
+  const Index band_bytes = 3 * job.temporal * block * width * element_bytes;
   require(out_bytes % band_bytes == 0 && out_bytes / band_bytes == job.stop_band - job.first_band,
           "the output has the wrong size");
   require(reinterpret_cast<uintptr_t>(job.out) % element_bytes == 0, "the output is misaligned");
 }
 
-PyObject* write_bands(PyObject* args) {
-  Job job{};
-  const char *isa, *element;
-  PyObject *frames, *horizontal, *vertical, *values_object, *out_object;
-  Index first_row;
-  int streaming;
-  if (!PyArg_ParseTuple(args, "sO!nOO(nnnn)(nn)sOOp", &isa, &PyTuple_Type, &frames, &first_row,
-                        &horizontal, &vertical, &job.patch_height, &job.patch_width, &job.merge,
-                        &job.temporal, &job.first_band, &job.stop_band, &element, &values_object,
-                        &out_object, &streaming)) {
-    return nullptr;
-  }
-  std::deque<Buffer> held;
-  for (Index f = 0; f < PyTuple_Size(frames); ++f) {
-    add_frame(job, held.emplace_back(PyTuple_GetItem(frames, f), PyBUF_STRIDES), first_row);
-  }
-  const Buffer values(values_object, PyBUF_C_CONTIGUOUS);
-  const Buffer out(out_object, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
-  job.kernels = kernels_named(isa);
-  job.horizontal = axis_in(horizontal), job.vertical = axis_in(vertical);
-  job.element = element_named(element);
-  job.values = values.view.buf;
-  job.out = static_cast<uint8_t*>(out.view.buf);
-  job.streaming = streaming != 0;
-  check_job(job, values.view.len, out.view.len);
+template <class Job>
+PyObject* run_without_gil(const Job& job) {
   {
     const WithoutGil released;
     run(job);
   }
   return Py_NewRef(Py_None);
+}
+
+PyObject* write_bands(PyObject* args) {
+  BandJob job{};
+  const char* element;
+  PyObject *frames, *resize, *values_object, *out_object;
+  int channels_last, streaming;
+  if (!PyArg_ParseTuple(args, "O!O!(nnnp)n(nn)sOOp", &PyTuple_Type, &frames, &PyTuple_Type, &resize,
+                        &job.patch, &job.merge, &job.temporal, &channels_last, &job.canvas_width,
+                        &job.first_band, &job.stop_band, &element, &values_object, &out_object,
+                        &streaming)) {
+    return nullptr;
+  }
+  Held held;
+  require(PyTuple_Size(frames) > 0, "a job needs a frame");
+  for (Index f = 0; f < PyTuple_Size(frames); ++f) {
+    job.frames.push_back(frame_in(PyTuple_GetItem(frames, f), held));
+  }
+  const Buffer values(values_object, PyBUF_C_CONTIGUOUS);
+  const Buffer out(out_object, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+  job.resize = resize_in(resize, job.frames[0]);
+  job.channels_last = channels_last != 0, job.streaming = streaming != 0;
+  job.element = element_named(element);
+  job.values = values.view.buf;
+  job.out = static_cast<uint8_t*>(out.view.buf);
+  check_job(job, values.view.len, out.view.len);
+  return run_without_gil(job);
+}
+
+PyObject* write_rows(PyObject* args) {
+  RowJob job{};
+  PyObject *frame, *resize, *out_object;
+  if (!PyArg_ParseTuple(args, "OO!nO", &frame, &PyTuple_Type, &resize, &job.first_row,
+                        &out_object)) {
+    return nullptr;
+  }
+  Held held;
+  job.frame = frame_in(frame, held);
+  job.resize = resize_in(resize, job.frame);
+  const Buffer out(out_object, PyBUF_STRIDES | PyBUF_WRITABLE);
+  const Py_buffer& view = out.view;
+  require(view.ndim == 3 && view.strides && view.shape[2] == job.resize.width(job.frame) &&
+              (view.shape[2] == 1 || view.strides[2] == 4),
+          "the output must be (channels, rows, width), with pixels four bytes apart");
+  job.out = static_cast<uint8_t*>(view.buf);
+  job.channel_stride = view.strides[0], job.row_stride = view.strides[1];
+  if (job.resize.in_floats(job.frame)) {
+    require(
+        out.holds("f", 4) && view.shape[0] == 3 &&
+            (reinterpret_cast<uintptr_t>(job.out) | job.channel_stride | job.row_stride) % 4 == 0,
+        "floats go to three aligned planes");
+  } else {
+    require(out.holds("B", 1) && view.shape[0] == 4 && job.channel_stride == 1,
+            "bytes go to pixels of four channels");
+  }
+  require(job.first_row >= 0 && view.shape[1] <= job.resize.height(job.frame) - job.first_row,
+          "the rows pass the end of the picture");
+  job.stop_row = job.first_row + view.shape[1];
+  return run_without_gil(job);
 }
 
 PyObject* instruction_sets(PyObject*) {
@@ -247,6 +322,7 @@ PyMethodDef methods[] = {
     {"instruction_sets", translating_errors<instruction_sets>, METH_NOARGS, nullptr},
     {"make_axis", translating_errors<make_axis>, METH_VARARGS, nullptr},
     {"write_bands", translating_errors<write_bands>, METH_VARARGS, nullptr},
+    {"write_rows", translating_errors<write_rows>, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr}};
 
 PyModuleDef definition = {

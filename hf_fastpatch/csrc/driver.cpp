@@ -24,8 +24,8 @@ bool is_identity(const Taps& taps) {
 // it passes through L1.
 class Writer {
  public:
-  Writer(const Job& job, Index patch_bytes, Index patches)
-      : kernels_(*job.kernels),
+  Writer(const BandJob& job, Index patch_bytes, Index patches)
+      : kernels_(*job.resize.kernels),
         streaming_(job.streaming && kernels_.stream),
         patch_bytes_(patch_bytes),
         buffer_(1, patch_bytes + 64),
@@ -75,14 +75,17 @@ void gather_square(const T* in, Index stride, T* out) {
 
 // Packs a patch's rows together, with the published sizes unrolled.
 template <class T>
-void gather(const T* in, Index stride, Index height, Index width, T* out) {
-  if (height == 16 && width == 16) return gather_square<16>(in, stride, out);
-  if (height == 14 && width == 14) return gather_square<14>(in, stride, out);
-  for (Index y = 0; y < height; ++y)
-    std::memcpy(out + y * width, in + y * stride, width * sizeof(T));
+void gather(const T* in, Index stride, Index side, T* out) {
+  if (side == 16) return gather_square<16>(in, stride, out);
+  if (side == 14) return gather_square<14>(in, stride, out);
+  for (Index y = 0; y < side; ++y) {
+    for (Index x = 0; x < side; x += 16) {
+      std::memcpy(out + y * side + x, in + y * stride + x, 16 * sizeof(T));
+    }
+  }
 }
 
-void fill_tables(const Job& job, ValueTable* tables) {
+void fill_tables(const BandJob& job, ValueTable* tables) {
   const int bytes = bytes_of(job.element);
   for (int c = 0; c < 3; ++c) {
     ValueTable& table = tables[c];
@@ -97,34 +100,32 @@ void fill_tables(const Job& job, ValueTable* tables) {
 template <class T>
 class Bands {
  public:
-  explicit Bands(const Job& job)
+  explicit Bands(const BandJob& job)
       : job_(job),
+        kernels_(*job.resize.kernels),
         frames_(static_cast<Index>(job.frames.size())),
-        height_(job.patch_height * job.merge),
-        width_(job.horizontal ? job.horizontal->taps.outputs : job.frames[0].width),
-        area_(job.patch_height * job.patch_width),
-        area_bytes_(area_ * bytes_of(job.element)),
-        band_(3 * frames_ * height_, width_),
+        block_(job.patch * job.merge),
+        area_(job.patch * job.patch),
+        element_bytes_(bytes_of(job.element)),
+        band_(3 * frames_ * block_, job.canvas_width),
         patch_(3, frames_ * area_),
-        writer_(job, 3 * job.temporal * area_bytes_,
-                (job.stop_band - job.first_band) * job.merge * (width_ / job.patch_width)) {
+        planes_(3, job.channels_last ? area_ * element_bytes_ : 0),
+        writer_(job, 3 * job.temporal * area_ * element_bytes_,
+                (job.stop_band - job.first_band) * job.merge * (job.canvas_width / job.patch)) {
     if constexpr (sizeof(T) == 4) {
       std::memcpy(affine_, job.values, sizeof affine_);
     } else if (job.element != Element::u8) {
       fill_tables(job, tables_);
     }
-    if (job.horizontal) {
-      for (const Frame& frame : job.frames) resizers_.emplace_back(job, frame);
-    }
+    for (const Frame& frame : job.frames) resizers_.emplace_back(job.resize, frame);
   }
 
   void run() {
-    const Index block_width = job_.patch_width * job_.merge;
     for (Index band = job_.first_band; band < job_.stop_band; ++band) {
       fill(band);
-      for (Index left = 0; left < width_; left += block_width) {
-        for (Index y = 0; y < height_; y += job_.patch_height) {
-          for (Index x = left; x < left + block_width; x += job_.patch_width) write_patch(y, x);
+      for (Index left = 0; left < job_.canvas_width; left += block_) {
+        for (Index y = 0; y < block_; y += job_.patch) {
+          for (Index x = left; x < left + block_; x += job_.patch) write_patch(y, x);
         }
       }
     }
@@ -132,55 +133,84 @@ class Bands {
   }
 
  private:
-  T* line(Index c, Index f, Index y) const { return band_[(c * frames_ + f) * height_ + y]; }
+  T* line(Index c, Index f, Index y) const { return band_[(c * frames_ + f) * block_ + y]; }
 
   void fill(Index band) {
+    const Index height = job_.resize.height(job_.frames[0]);
+    const Index width = job_.resize.width(job_.frames[0]);
     for (Index f = 0; f < frames_; ++f) {
-      for (Index y = 0; y < height_; ++y) {
+      for (Index y = 0; y < block_; ++y) {
         T* const planes[3] = {line(0, f, y), line(1, f, y), line(2, f, y)};
-        if (job_.horizontal) {
-          resizers_[f].write_row(band * height_ + y, planes);
-        } else {
-          read_row(*job_.kernels, job_.frames[f], band * height_ + y, planes);
-        }
+        const Index filled = band * block_ + y < height ? width : 0;
+        if (filled) resizers_[f].write_row(band * block_ + y, planes);
+        for (T* plane : planes) std::fill(plane + filled, plane + job_.canvas_width, T{});
       }
     }
   }
 
   void write_patch(Index y, Index x) {
-    const Kernels& kernels = *job_.kernels;
-    uint8_t* out = writer_.next_patch();
+    const Index area_bytes = area_ * element_bytes_;
+    uint8_t* const patch = writer_.next_patch();
+    uint8_t* const first_plane = job_.channels_last ? planes_[0] : patch;
+    const Index plane_stride = job_.channels_last ? planes_.stride() : job_.temporal * area_bytes;
     const bool unchanged = job_.element == Element::u8;
     for (int c = 0; c < 3; ++c) {
       T* const packed =
-          unchanged ? reinterpret_cast<T*>(out + c * job_.temporal * area_) : patch_[c];
+          unchanged ? reinterpret_cast<T*>(first_plane + c * plane_stride) : patch_[c];
       for (Index f = 0; f < frames_; ++f) {
-        gather(line(c, f, y) + x, band_.stride(), job_.patch_height, job_.patch_width,
-               packed + f * area_);
+        gather(line(c, f, y) + x, band_.stride(), job_.patch, packed + f * area_);
       }
     }
     for (int c = 0; c < 3; ++c) {
+      uint8_t* const plane = first_plane + c * plane_stride;
       if constexpr (sizeof(T) == 4) {
-        kernels.float_finish(patch_[c], frames_ * area_, affine_[c], job_.element, out);
+        kernels_.float_finish(patch_[c], frames_ * area_, affine_[c], job_.element, plane);
       } else if (!unchanged) {
-        kernels.look_up(patch_[c], frames_ * area_, tables_[c], bytes_of(job_.element), out);
+        kernels_.look_up(patch_[c], frames_ * area_, tables_[c], element_bytes_, plane);
       }
-      out += frames_ * area_bytes_;
-      for (Index t = frames_; t < job_.temporal; ++t, out += area_bytes_) {
-        std::memcpy(out, out - area_bytes_, area_bytes_);
+      for (Index t = frames_; t < job_.temporal; ++t) {
+        std::memcpy(plane + t * area_bytes, plane + (t - 1) * area_bytes, area_bytes);
       }
+    }
+    if (job_.channels_last) {
+      kernels_.moves_of(element_bytes_)
+          .interleave(first_plane, plane_stride / element_bytes_, area_, patch);
     }
     writer_.commit();
   }
 
-  const Job& job_;
-  const Index frames_, height_, width_, area_, area_bytes_;
+  const BandJob& job_;
+  const Kernels& kernels_;
+  const Index frames_, block_, area_;
+  const int element_bytes_;
   Lines<T> band_, patch_;
+  Lines<uint8_t> planes_;
   Writer writer_;
   std::vector<Resizer<T>> resizers_;
   ValueTable tables_[3];
   Affine affine_[3];
 };
+
+template <class T>
+void write_rows(const RowJob& job) {
+  const Kernels& kernels = *job.resize.kernels;
+  const Index width = job.resize.width(job.frame);
+  Resizer<T> resizer(job.resize, job.frame);
+  const Lines<T> row(3, width);
+  T* const planes[3] = {row[0], row[1], row[2]};
+  for (Index y = job.first_row; y < job.stop_row; ++y) {
+    resizer.write_row(y, planes);
+    uint8_t* const out = job.out + (y - job.first_row) * job.row_stride;
+    if constexpr (sizeof(T) == 1) {
+      kernels.pack_pixels(planes, width, out);
+    } else {
+      for (int c = 0; c < 3; ++c) {
+        kernels.round_to_levels(planes[c], width,
+                                reinterpret_cast<float*>(out + c * job.channel_stride));
+      }
+    }
+  }
+}
 
 }  // namespace
 
@@ -191,9 +221,13 @@ Axis::Axis(Taps checked_taps, const Kernels* kernels)
       identity(is_identity(taps)),
       wide(!weights_within(taps, INT16_MIN, INT16_MAX)) {}
 
-void run(const Job& job) {
-  if (job.float_input) return Bands<float>(job).run();
+void run(const BandJob& job) {
+  if (job.resize.in_floats(job.frames[0])) return Bands<float>(job).run();
   Bands<uint8_t>(job).run();
+}
+
+void run(const RowJob& job) {
+  (job.resize.in_floats(job.frame) ? write_rows<float> : write_rows<uint8_t>)(job);
 }
 
 }  // namespace fastpatch

@@ -18,26 +18,59 @@ struct Axis {
   bool wide;  // some weight needs more than 16 bits
 };
 
-// Some consecutive rows of a three-channel picture. Strides are in bytes and of either sign.
-struct Frame {
+// A rectangle of a picture that lies in one buffer. Strides are in bytes and of either sign.
+struct Part {
   const uint8_t* data;
   Index channel_stride, row_stride, pixel_stride;
-  Index first_row, rows, width;
+  Index top, left, height, width;
 };
 
-// A band is patch_height * merge resized rows of all frames; its output is one contiguous run.
-struct Job {
+// A picture in one part, or in several that lie all below or all beside one another.
+struct Frame {
+  std::vector<Part> parts;
+  Index height, width;
+  bool floats;
+  // If not null, a fourth channel holds alpha, and a value becomes blend[256 * alpha + value].
+  // An alpha of 255 changes nothing.
+  const uint8_t* blend;
+};
+
+struct Resize {
   const Kernels* kernels;
-  std::vector<Frame> frames;  // the last repeats until there are `temporal`
-  bool float_input;
-  const Axis* horizontal;  // both null: no resize
+  const Axis* horizontal;  // both null: the size stays
   const Axis* vertical;
-  Index patch_height, patch_width, merge, temporal;
+  float divisor;  // if not 0, bytes are first made floats and divided by it
+
+  bool in_floats(const Frame& frame) const { return frame.floats || divisor != 0; }
+  Index height(const Frame& frame) const {
+    return vertical ? vertical->taps.outputs : frame.height;
+  }
+  Index width(const Frame& frame) const {
+    return horizontal ? horizontal->taps.outputs : frame.width;
+  }
+};
+
+// A band is patch * merge resized rows of all frames; its output is one contiguous run.
+struct BandJob {
+  Resize resize;
+  std::vector<Frame> frames;  // the last repeats until there are `temporal`
+  Index patch, merge, temporal;
+  bool channels_last;  // a patch is (y, x, channel), in place of (channel, frame, y, x)
+  Index canvas_width;  // to the right of the picture, and below it, pixels are 0
   Index first_band, stop_band;
   Element element;
-  const void* values;  // [3][256] elements for uint8 input (unused for uint8 output), or 3 Affine
+  const void* values;  // [3][256] elements for bytes (unused for uint8 output), or 3 Affine
   uint8_t* out;        // where first_band goes
   bool streaming;
+};
+
+// Resized rows as they are: bytes become pixels of four bytes, and floats are rounded to 0..255.
+struct RowJob {
+  Resize resize;
+  Frame frame;
+  Index first_row, stop_row;
+  uint8_t* out;  // where first_row goes
+  Index channel_stride, row_stride;
 };
 
 inline int bytes_of(Element element) {
@@ -45,6 +78,7 @@ inline int bytes_of(Element element) {
 }
 
 // The caller has checked the job against its buffers.
-void run(const Job& job);
+void run(const BandJob& job);
+void run(const RowJob& job);
 
 }  // namespace fastpatch

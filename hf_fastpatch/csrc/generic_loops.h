@@ -1,12 +1,6 @@
 // Loops that every instruction set compiles for itself. Include this inside the set's target region
 // and anonymous namespace, after `struct Floats`, which wraps its float vector.
 
-FASTPATCH_INLINE void prefetch([[maybe_unused]] uintptr_t address) {
-#ifdef FASTPATCH_X86
-  _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1);
-#endif
-}
-
 template <class T>
 void look_up_each(const uint8_t* in, Index n, const ValueTable& table, uint8_t* out) {
   for (Index i = 0; i < n; i += 8) {
@@ -18,8 +12,8 @@ void look_up_each(const uint8_t* in, Index n, const ValueTable& table, uint8_t* 
   }
 }
 
-[[maybe_unused]] void look_up_scalar(const uint8_t* in, Index n, const ValueTable& table,
-                                     int element_bytes, uint8_t* out) {
+void look_up_scalar(const uint8_t* in, Index n, const ValueTable& table, int element_bytes,
+                    uint8_t* out) {
   if (element_bytes == 4) return look_up_each<uint32_t>(in, n, table, out);
   look_up_each<uint16_t>(in, n, table, out);
 }
@@ -29,6 +23,86 @@ void deinterleave_tail(const uint8_t* pixels, int pixel_bytes, Index from, Index
   for (int c = 0; c < 3; ++c) {
     uint8_t* plane = planes[c];
     for (Index x = from; x < n; ++x) plane[x] = pixels[x * pixel_bytes + c];
+  }
+}
+
+template <class T>
+void reverse(void* line, Index n) {
+  T* __restrict const front = static_cast<T*>(line);
+  T* __restrict const back = front + (n + 1) / 2;
+  for (Index i = 0, half = n / 2; i < half; ++i) {
+    const T first = front[i];
+    front[i] = back[half - 1 - i];
+    back[half - 1 - i] = first;
+  }
+}
+
+template <Index N, class T>
+FASTPATCH_INLINE void perfect_shuffle(const T* __restrict in, T* __restrict out) {
+  for (Index i = 0; i < N / 2; ++i) out[2 * i] = in[i], out[2 * i + 1] = in[N / 2 + i];
+}
+
+// Each perfect shuffle moves one of the four bits of an element's line number to the low end.
+template <class T>
+void turn(const void* tile, void* out, Index stride) {
+  constexpr Index kColumns = kTurnBytes / sizeof(T), kCount = kTurnLines * kColumns;
+  alignas(64) T odd[kCount], even[kCount];
+  perfect_shuffle<kCount>(static_cast<const T*>(tile), odd);
+  perfect_shuffle<kCount>(odd, even);
+  perfect_shuffle<kCount>(even, odd);
+  perfect_shuffle<kCount>(odd, even);
+  for (Index i = 0; i < kColumns; ++i) {
+    std::memcpy(static_cast<T*>(out) + i * stride, even + i * kTurnLines, kTurnLines * sizeof(T));
+  }
+}
+
+template <class T>
+void interleave(const void* planes, Index stride, Index n, void* triples) {
+  const T* __restrict const in = static_cast<const T*>(planes);
+  T* __restrict const out = static_cast<T*>(triples);
+  for (Index i = 0; i < n; ++i) {
+    for (int c = 0; c < 3; ++c) out[3 * i + c] = in[c * stride + i];
+  }
+}
+
+template <class T>
+constexpr Moves kMoves = {reverse<T>, turn<T>, interleave<T>};
+
+bool opaque(const uint8_t* rgba, Index n) {
+  uint32_t common = ~0u;
+  for (Index i = 0; i < n; ++i) {
+    uint32_t pixel;
+    std::memcpy(&pixel, rgba + 4 * i, 4);
+    common &= pixel;
+  }
+  uint8_t channels[4];
+  std::memcpy(channels, &common, 4);
+  return channels[3] == 255;
+}
+
+void pack_pixels(const uint8_t* const* planes, Index n, uint8_t* __restrict out) {
+  const uint8_t *const red = planes[0], *const green = planes[1], *const blue = planes[2];
+  for (Index i = 0; i < n; ++i) {
+    out[4 * i] = red[i], out[4 * i + 1] = green[i], out[4 * i + 2] = blue[i], out[4 * i + 3] = 0;
+  }
+}
+
+void widen(const uint8_t* __restrict in, Index n, float divisor, float* __restrict out) {
+  if (divisor == 1) {
+    for (Index i = 0; i < n; ++i) out[i] = in[i];
+  } else {
+    for (Index i = 0; i < n; ++i) out[i] = in[i] / divisor;
+  }
+}
+
+void round_to_levels(const float* __restrict in, Index n, float* __restrict out) {
+  for (Index i = 0; i < n; ++i) {
+    // Adding 1.5 * 2**23 rounds, and leaves the whole number in the low bits.
+    const float shifted = in[i] + 12582912.f;
+    int32_t bits;
+    std::memcpy(&bits, &shifted, 4);
+    const int32_t level = static_cast<int32_t>(static_cast<uint32_t>(bits) - 0x4B400000u);
+    out[i] = static_cast<float>(level < 0 ? 0 : level > 255 ? 255 : level);
   }
 }
 
@@ -118,4 +192,23 @@ void float_finish(const float* in, Index n, const Affine& affine, Element elemen
       Floats::store_bf16(out + 2 * i, value);
     }
   }
+}
+
+// The generic loops. An instruction set adds its own to these.
+Kernels generic_kernels(const char* name) {
+  Kernels kernels{};
+  kernels.name = name;
+  kernels.look_up = look_up_scalar;
+  kernels.moves[0] = kMoves<uint8_t>;
+  kernels.moves[1] = kMoves<uint16_t>;
+  kernels.moves[2] = kMoves<float>;
+  kernels.opaque = opaque;
+  kernels.pack_pixels = pack_pixels;
+  kernels.widen = widen;
+  kernels.round_to_levels = round_to_levels;
+  kernels.float_lanes = kLanes;
+  kernels.float_horizontal = float_horizontal;
+  kernels.float_vertical = float_vertical;
+  kernels.float_finish = float_finish;
+  return kernels;
 }

@@ -16,6 +16,8 @@ constexpr int kLines = 4;
 constexpr int kMaxFloatLanes = 16;
 // Outputs per transposed tile of the float horizontal pass; keeps the tile in L1.
 constexpr Index kFloatTile = 64;
+// A turned picture is read in tiles: this many of its stored lines, and a cache line of each.
+constexpr Index kTurnLines = 16, kTurnBytes = 64;
 
 enum class Element { u8, f32, f16, bf16 };
 
@@ -83,6 +85,15 @@ struct Affine {
   float scale, mean, deviation;
 };
 
+// Loops that only move elements of one size.
+struct Moves {
+  void (*reverse)(void* line, Index n);
+  // Writes each column of a packed tile as a run of kTurnLines elements, `stride` elements apart.
+  void (*turn)(const void* tile, void* out, Index stride);
+  // Writes n triples, with one element from each of the planes, which are `stride` elements apart.
+  void (*interleave)(const void* planes, Index stride, Index n, void* out);
+};
+
 struct Kernels {
   const char* name;
   Blocks (*arrange)(const Taps&);
@@ -96,12 +107,22 @@ struct Kernels {
   void (*stream)(uint8_t* out, const uint8_t* in, Index bytes);
   void (*fence)();
 
+  // The rest come from generic_loops.h.
+  Moves moves[3];  // for elements of 1, 2 and 4 bytes
+  bool (*opaque)(const uint8_t* rgba, Index n);
+  // Joins three planes into pixels of four bytes, the last of them 0.
+  void (*pack_pixels)(const uint8_t* const* planes, Index n, uint8_t* out);
+  void (*widen)(const uint8_t* in, Index n, float divisor, float* out);
+  // Clamps to 0..255 and rounds to the nearest even whole number.
+  void (*round_to_levels)(const float* in, Index n, float* out);
   int float_lanes;
   // Prefetches `ahead` bytes on from whatever it reads.
   void (*float_horizontal)(const Taps&, const float* const* in, float* const* out, float* tile,
                            Index ahead);
   void (*float_vertical)(const Taps&, Index row, const float* const* rows, Index n, float* out);
   void (*float_finish)(const float* in, Index n, const Affine&, Element, uint8_t* out);
+
+  const Moves& moves_of(Index element_bytes) const { return moves[element_bytes / 2]; }
 };
 
 // Each is null where the build or the processor lacks the instruction set.

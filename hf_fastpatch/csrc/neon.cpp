@@ -143,12 +143,19 @@ void vertical(const Column& column, Index n, uint8_t* out) {
   (column.wide ? vertical_digits<2> : vertical_digits<1>)(column, n, out);
 }
 
+Kernels own_kernels() {
+  Kernels kernels = generic_kernels("neon");
+  kernels.arrange = word_blocks;
+  kernels.deinterleave = deinterleave;
+  kernels.horizontal = horizontal;
+  kernels.vertical = vertical;
+  return kernels;
+}
+
 }  // namespace
 
 const Kernels* neon_kernels() {
-  static const Kernels kernels{"neon",   word_blocks,      deinterleave,   horizontal,
-                               vertical, look_up_scalar,   nullptr,        nullptr,
-                               kLanes,   float_horizontal, float_vertical, float_finish};
+  static const Kernels kernels = own_kernels();
   return &kernels;
 }
 #else

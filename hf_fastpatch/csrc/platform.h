@@ -1,6 +1,8 @@
 // Compiler and processor differences.
 #pragma once
 
+#include <cstdint>
+
 #if defined(__x86_64__) || defined(_M_X64)
 #define FASTPATCH_X86 1
 #elif defined(__aarch64__) || defined(_M_ARM64)
@@ -46,3 +48,11 @@ bool cpu_has_avx2();
 bool cpu_has_avx512();
 }  // namespace fastpatch
 #endif
+
+namespace fastpatch {
+FASTPATCH_INLINE void prefetch([[maybe_unused]] uintptr_t address) {
+#ifdef FASTPATCH_X86
+  _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1);
+#endif
+}
+}  // namespace fastpatch

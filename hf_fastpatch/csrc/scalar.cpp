@@ -96,12 +96,19 @@ void vertical(const Column& column, Index n, uint8_t* out) {
   }
 }
 
+Kernels own_kernels() {
+  Kernels kernels = generic_kernels("scalar");
+  kernels.arrange = arrange;
+  kernels.deinterleave = deinterleave;
+  kernels.horizontal = horizontal;
+  kernels.vertical = vertical;
+  return kernels;
+}
+
 }  // namespace
 
 const Kernels* scalar_kernels() {
-  static const Kernels kernels{"scalar", arrange,          deinterleave,   horizontal,
-                               vertical, look_up_scalar,   nullptr,        nullptr,
-                               kLanes,   float_horizontal, float_vertical, float_finish};
+  static const Kernels kernels = own_kernels();
   return &kernels;
 }
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..sources.frames import CPU
+from ..plan import CPU
 from . import shared_buffers
 
 POOL_BYTES = 256 << 20

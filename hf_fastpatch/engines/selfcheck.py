@@ -1,69 +1,48 @@
 """Before its first use, a kernel must reproduce upstream's own steps on a tiny input."""
 
-from typing import NamedTuple, Protocol
-
 import numpy as np
 import torch
 
-from ..plan import Clip, Layout, Plan, Steps
-from ..sources.frames import CPU, Size, array_frame
-from .stepwise import PortableEngine
+from ..pictures import Size, Stored
+from ..plan import CPU, Clip, Frame, Geometry, Layout, Plan
+from ..sources.arrays import array_frame
+from .engine import Arithmetic, Engine
+from .native.variants import TELLING_PILLOW_SIZES, TELLING_SIZES
+from .portable.engine import PortableEngine
+from .threads import checking
 from .values import same_bytes
 
-# Down and up on each axis, with every remainder of four in the number of taps.
-_SIZES: list[tuple[Size, Size]] = [
-    ((41, 67), (12, 20)),
-    ((13, 19), (20, 28)),
-    ((30, 11), (12, 24)),
-    ((17, 93), (24, 8)),
-]
-# Either side of each boundary of the rules by which Pillow orders its passes.
-_PILLOW_SIZES: list[tuple[Size, Size]] = [
-    ((41, 30), (20, 20)),
-    ((40, 30), (20, 20)),
-    ((19, 12), (20, 20)),
-    ((801, 8), (800, 4)),
-    ((800, 8), (796, 4)),
-]
+_EVERY_BYTE = np.arange(3 * 256).astype(np.uint8).reshape(3, 16, 16)
 
 
-class Engine(Protocol):
-    def write(self, plan: Plan, out: torch.Tensor) -> None: ...
-
-
-class Work(NamedTuple):
-    """What a plan's arithmetic depends on, apart from its sizes."""
-
-    steps: Steps
-    input_dtype: torch.dtype
-    output_dtype: torch.dtype
-    device: torch.device
-    cpu_exact: bool
-    resizes: bool
-
-
-def _tiny_plan(work: Work) -> Plan:
+def _tiny_plan(arithmetic: Arithmetic) -> Plan:
+    steps, input_dtype, output_dtype, device, cpu_exact, resizes = arithmetic
     sizes: list[tuple[Size, Size]] = [((16, 16), (16, 16))]
-    if work.resizes:
-        sizes += _SIZES + (_PILLOW_SIZES if work.steps.arithmetic == "pillow" else [])
+    if resizes:
+        sizes += TELLING_PILLOW_SIZES if steps.library == "pillow" else TELLING_SIZES
     random = np.random.default_rng(0)
     clips = []
     for size, resized in sizes:
         pixels = random.uniform(0, 256, (3, *size))
         pixels[:, 0, 0] = 1e-40  # a subnormal, which Triton 3.3's division flushes to zero
-        typed = pixels.astype(np.uint8 if work.input_dtype == torch.uint8 else np.float32)
-        clips.append(Clip([array_frame("self-check", typed)], resized))
-    return Plan(clips, Layout(2, 2, 1), work.steps, work.output_dtype, work.device, work.cpu_exact)
+        typed = pixels.astype(np.uint8 if input_dtype == torch.uint8 else np.float32)
+        clips.append(Clip([array_frame("self-check", typed)], Geometry(resized, resized)))
+    if input_dtype == torch.float32:
+        divided = Stored(torch.from_numpy(_EVERY_BYTE), divisor=255)
+        frame = Frame("self-check", (16, 16), lambda: divided, dtype=torch.float32)
+        clips.append(Clip([frame], clips[0].geometry))
+    return Plan(clips, Layout(2, 2, 1), steps, output_dtype, device, cpu_exact)
 
 
-def passes(engine: Engine, work: Work) -> bool:
+def passes(engine: Engine, arithmetic: Arithmetic) -> bool:
     # Rounding to a 16-bit type would hide most of the differences that matter.
-    widened = work._replace(output_dtype=torch.float32)
-    if work.output_dtype.itemsize == 2 and not passes(engine, widened):
+    widened = arithmetic._replace(output_dtype=torch.float32)
+    if arithmetic.output_dtype.itemsize == 2 and not passes(engine, widened):
         return False
-    plan = _tiny_plan(work)
-    actual = torch.empty(plan.shape, dtype=work.output_dtype, device=work.device)
-    expected = torch.empty_like(actual, device=CPU if work.cpu_exact else work.device)
-    engine.write(plan, actual)
-    PortableEngine().write(plan, expected)
-    return same_bytes(actual, expected)
+    with checking():
+        plan = _tiny_plan(arithmetic)
+        actual = torch.empty(plan.shape, dtype=plan.output_dtype, device=plan.device)
+        expected = torch.empty_like(actual, device=CPU if plan.cpu_exact else plan.device)
+        engine.write(plan, actual)
+        PortableEngine().write(plan, expected)
+        return same_bytes(actual, expected)

@@ -2,9 +2,14 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+import torch
+
+from ..once import first_use
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -40,6 +45,13 @@ class _Batch:
                 self.helpers -= 1
                 self.changed.notify()
 
+    def take_first_error(self) -> Exception:
+        """Its traceback holds this batch, so keeping it would keep the call's buffers alive."""
+        error = self.errors[min(self.errors)]
+        self.errors.clear()
+        self.results.clear()
+        return error
+
     def close(self) -> None:
         """Wait for the helpers that have started. A second Ctrl-C must not leave them writing."""
         try:
@@ -52,10 +64,8 @@ class _Batch:
 
 
 class _Helpers:
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
+    def __init__(self, forked: bool = False) -> None:
+        self.forked = forked
         self.invitations: SimpleQueue[_Batch] = SimpleQueue()
         self.growing = threading.Lock()
         self.count = 0
@@ -75,7 +85,25 @@ class _Helpers:
 
 _helpers = _Helpers()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_helpers.forget)
+    os.register_at_fork(after_in_child=lambda: _Helpers.__init__(_helpers, forked=True))
+
+
+@contextmanager
+def checking() -> Iterator[None]:
+    """For the checks before a first use, which run torch's own code.
+
+    In a forked child that gets one thread: if the parent has used OpenMP, more would hang.
+    """
+    with first_use:
+        if not _helpers.forked:
+            yield
+            return
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
 
 def parallel_map(
@@ -92,5 +120,5 @@ def parallel_map(
     finally:
         batch.close()
     if batch.errors:
-        raise batch.errors[min(batch.errors)]
+        raise batch.take_first_error()
     return [batch.results.pop(index) for index in range(len(items))]

@@ -18,7 +18,7 @@ _TOKENIZERS = {"tokenizer.json", "tokenizer_config.json", "vocab.json"}
 _PACKAGE = Path(__file__).parent.parent
 _CODE = {
     f"{_MODULE}.py": _PACKAGE / "integrations" / "remote_code.py",
-    "portable.py": _PACKAGE / "engines" / "portable.py",
+    "portable.py": _PACKAGE / "engines" / "portable" / "patches.py",
 }
 
 

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ..engines.choice import choose_for
-from ..engines.selfcheck import Work
 from ..engines.threads import parallel_map
-from ..processors.steps import steps_for
-from ..sources.frames import CPU, Size
+from ..ops.pillow import resize_image
+from ..pictures import Size
 
 try:
     from qwen_vl_utils import vision_process as stock
@@ -45,8 +43,8 @@ def _target_size(element: dict[str, Any], image: Image.Image, patch: int) -> Siz
     return stock.smart_resize(image.height, image.width, factor, *budget)
 
 
-def _fetch_image(element: dict[str, Any], patch: int, engine: Any, steps: Any) -> Image.Image:
-    image = _open(_source(element)) if hasattr(engine, "resize") else None
+def _fetch_image(element: dict[str, Any], patch: int) -> Image.Image:
+    image = _open(_source(element))
     if image is None:
         return stock.fetch_image(element, image_patch_size=patch)
     image.load()
@@ -55,8 +53,7 @@ def _fetch_image(element: dict[str, Any], patch: int, engine: Any, steps: Any) -
     height, width = _target_size(element, image, patch)
     if (width, height) == image.size or 0 in (height, width):
         return image.resize((width, height))
-    lines = engine.resize(steps, image, (height, width))
-    result = Image.frombytes("RGB", (width, height), lines.data, "raw", "RGB;L")
+    result = resize_image(image, (height, width)) or image.resize((width, height))
     result.info = image.info.copy()
     return result
 
@@ -76,10 +73,8 @@ def process_vision_info(
         if isinstance(source, Image.Image):
             source.load()  # here, because one unloaded image may appear twice
 
-    steps = steps_for(True, Image.Resampling.BICUBIC)
-    engine = choose_for(Work(steps, torch.uint8, torch.uint8, CPU, True, True)).engine
     images = parallel_map(
-        lambda element: _fetch_image(element, image_patch_size, engine, steps),
+        lambda element: _fetch_image(element, image_patch_size),
         pictures,
         torch.get_num_threads(),
     )

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from transformers.feature_extraction_utils import BatchFeature
 
-from ..engines.choice import execute
 from ..engines.threads import parallel_map
+from ..ops.plans import run as execute
+from ..plan import CPU
 from ..sources.files import FileImage, MisjudgedSize
-from ..sources.frames import CPU
 from . import compat
 from .planning import Call, Options
 

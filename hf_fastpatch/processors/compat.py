@@ -9,7 +9,7 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from ..sources.frames import Array
+from ..pictures import Array
 
 if tuple(int(part) for part in transformers.__version__.split(".")[:2]) < (4, 57):
     raise ImportError(

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from transformers.feature_extraction_utils import BatchFeature
 
+from ..pictures import Size
 from ..sources.files import FileImage
-from ..sources.frames import Size
 from . import compat
 from .base import FastPatchMixin
 from .inputs import digestible, is_array, is_url, read_frame

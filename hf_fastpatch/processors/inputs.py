@@ -9,8 +9,11 @@ import torch
 from PIL import Image
 from transformers.image_utils import infer_channel_dimension_format
 
+from ..pictures import Array, Picture
+from ..plan import Frame
+from ..sources.arrays import array_frame
 from ..sources.files import FileImage
-from ..sources.frames import Array, Frame, Picture, array_frame, to_eight_bits
+from ..sources.images import to_eight_bits
 from . import compat
 
 

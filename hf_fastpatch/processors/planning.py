@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..plan import MAX_OUTPUT_VALUES, Clip, Layout, Plan
-from ..sources.frames import CPU, Frame, Size
+from ..pictures import Size
+from ..plan import CPU, MAX_OUTPUT_VALUES, Clip, Frame, Geometry, Layout, Plan
 from .settings import Settings
 from .steps import check_filter, result_dtype
 
@@ -70,8 +70,8 @@ def _check_total(clips: Sequence[Clip], layout: Layout) -> None:
         raise ValueError(
             f"the output would hold {sum(values):,} values, and the limit is "
             f"{MAX_OUTPUT_VALUES:,}: {largest.frames[0].name} would become "
-            f"{largest.resized[0]}x{largest.resized[1]}. Lower min_pixels or max_pixels, or "
-            "split the batch."
+            f"{largest.geometry.resized[0]}x{largest.geometry.resized[1]}. "
+            "Lower min_pixels or max_pixels, or split the batch."
         )
 
 
@@ -105,7 +105,7 @@ def _left_to_upstream(frames: Sequence[Frame], settings: Settings) -> str | None
             return "the batch mixes dtypes, which upstream promotes"
         if settings.device is None and frame.device != first.device:
             return "the batch mixes devices"
-    if settings.steps.arithmetic == "pillow" and first.dtype != torch.uint8:
+    if settings.steps.library == "pillow" and first.dtype != torch.uint8:
         return "Pillow resizes only uint8"
     return None
 
@@ -120,7 +120,7 @@ def _device(requested: Any) -> torch.device:
 def plan_call(
     videos: Sequence[Sequence[Frame]], settings: Settings, options: Options, rule: SizeRule
 ) -> Call:
-    clips = [Clip(frames, _resized(frames, settings, rule)) for frames in videos]
+    clips = [Clip(f, Geometry(*[_resized(f, settings, rule)] * 2)) for f in videos]
     _check_total(clips, settings.layout)
     first, steps = videos[0][0], settings.steps
     if steps.scale is not None:

@@ -9,9 +9,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..engines.portable import as_tensor
-from ..sources.frames import CPU, Picture, Size
-from ..sources.views import size_of
+from ..engines.portable.patches import as_tensor
+from ..pictures import Pixels as Picture
+from ..pictures import Size, size_of
+from ..plan import CPU
 from . import compat
 
 
@@ -43,7 +44,7 @@ class _Steps:
 
 
 class TorchSteps(_Steps):
-    arithmetic: Literal["torch"] = "torch"
+    library: Literal["torch"] = "torch"
 
     def resize(self, picture: Picture, size: Size, device: torch.device) -> torch.Tensor:
         pixels = as_tensor(picture, device)
@@ -59,7 +60,7 @@ class TorchSteps(_Steps):
 
 
 class PillowSteps(_Steps):
-    arithmetic: Literal["pillow"] = "pillow"
+    library: Literal["pillow"] = "pillow"
 
     def resize(self, picture: Picture, size: Size, device: torch.device) -> torch.Tensor:
         if size_of(picture) != size:
@@ -113,6 +114,6 @@ def check_filter(steps: TorchSteps | PillowSteps) -> None:
         steps.resize(np.zeros((3, 2, 2), np.uint8), (3, 3), CPU)
     except (KeyError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(
-            f"resample={steps.filter} is not a filter that this version of {steps.arithmetic} "
+            f"resample={steps.filter} is not a filter that this version of {steps.library} "
             "can resize with; use resample=PIL.Image.Resampling.BICUBIC or BILINEAR"
         ) from error

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from transformers.feature_extraction_utils import BatchFeature
 
-from ..engines.portable import as_tensor
+from ..engines.portable.patches import as_tensor
+from ..pictures import Size
+from ..plan import Frame
 from ..sources.files import FileImage
-from ..sources.frames import Frame, Size
 from . import compat
 from .base import FastPatchMixin
 from .inputs import Reading, is_url, read_frame

@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
-from .frames import to_eight_bits
+from .images import to_eight_bits
 
 _UPRIGHTING = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..plan import Plan
-from ..sources.frames import CPU, Size
-from ..taps import integer_taps
-from . import gpu_kernel as kernel
-from .gpu_staging import resident, upload
-from .stepwise import loaded_slabs
-from .values import ELEMENTS, kernel_values
+from ...pictures import Size
+from ...plan import CPU, Plan
+from ...taps import integer_taps
+from ..portable.engine import loaded_slabs
+from ..values import ELEMENTS, kernel_values
+from . import kernel
+from .staging import resident, upload
 
 _MOST_FRAMES = 65535 // 3  # CUDA's limit on a grid's second dimension
 _FLOAT_COPY_BYTES = 512 << 20
@@ -79,7 +79,7 @@ def _launch(plan: Plan, out: torch.Tensor, sources: list[_Source], mode: int) ->
         out.view(_INTEGERS[out.element_size()]),
         mode,
         ELEMENTS[out.dtype],
-        *plan.layout,
+        *plan.layout[:3],
         kernel.TILE_ROWS,
         kernel.TILE_COLUMNS,
         enable_fp_fusion=False,
@@ -128,9 +128,9 @@ class TritonEngine:
                     pixels = resident(picture, frame.dtype, device)
                     offset = slab.rows.start * layout.columns + slot * layout.patch**2
                     repeats = layout.temporal - slot if slot + 1 == len(pictures) else 1
-                    sources.append(_Source(pixels, slab.resized, offset, repeats))
+                    sources.append(_Source(pixels, slab.geometry.resized, offset, repeats))
                     staged += 0 if pixels is picture else pixels.nbytes
-                    if not plan.cpu_exact and frame.size != slab.resized:
+                    if not plan.cpu_exact and frame.size != slab.geometry.resized:
                         float_copies += 4 * pixels.numel()
                     full = staged > most_staged or float_copies > _FLOAT_COPY_BYTES
                     if full or len(sources) == _MOST_FRAMES:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..plan import Layout, Slab
-from ..sources.frames import Picture
-from .threads import parallel_map
+from ...pictures import Picture
+from ...plan import Layout, Slab
+from ..threads import parallel_map
 
 # Less memory traffic than this does not repay waking a thread.
 _BYTES_PER_THREAD = 16 << 20
@@ -41,7 +41,8 @@ def share_out(
     threads = torch.get_num_threads()
     costs = [_cost(slab, layout, output_itemsize) for slab in slabs] if threads > 1 else []
     threads = min(threads, sum(costs) // _BYTES_PER_THREAD)
-    if threads <= 1:
+    # A video decoder has threads of its own, and would have to seek for ours.
+    if threads <= 1 or any(slab.frames[0].in_order for slab in slabs):
         return [Task(slab) for slab in slabs], 1
 
     share = -(-sum(costs) // (2 * threads))
@@ -50,7 +51,7 @@ def share_out(
     tasks = []
     loaded = parallel_map(load, [slab for slab, _ in large], loaders)
     for (slab, cost), pictures in zip(large, loaded, strict=True):
-        parts = min(slab.resized[0] // layout.block, -(-cost // share))
+        parts = min(slab.geometry.canvas[0] // layout.block, -(-cost // share))
         tasks += [Task(slab, pictures, part, parts) for part in range(parts)]
     tasks += [Task(slab) for slab, cost in zip(slabs, costs, strict=True) if cost <= share]
     return tasks, threads

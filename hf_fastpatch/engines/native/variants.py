@@ -4,11 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from ..plan import Steps
-from ..sources.frames import Size
+from ...pictures import Size
 
 Counts = NDArray[np.int32]
 
@@ -28,6 +26,23 @@ def _is_a_shrinking_sliver(size: Size, resized: Size) -> bool:
     return size[0] > 100 * size[1] and resized[0] < size[0]
 
 
+# Down and up on each axis, with every remainder of four in the number of taps.
+TELLING_SIZES: list[tuple[Size, Size]] = [
+    ((41, 67), (12, 20)),
+    ((13, 19), (20, 28)),
+    ((30, 11), (12, 24)),
+    ((17, 93), (24, 8)),
+]
+# Either side of each boundary of the rules by which Pillow orders its passes.
+TELLING_PILLOW_SIZES: list[tuple[Size, Size]] = [
+    *TELLING_SIZES,
+    ((41, 30), (20, 20)),
+    ((40, 30), (20, 20)),
+    ((19, 12), (20, 20)),
+    ((801, 8), (800, 4)),
+    ((800, 8), (796, 4)),
+]
+
 PLAIN = Variant()
 _UNFUSED = Variant(torch_resizes=True)
 _PILLOW = (
@@ -43,10 +58,10 @@ _FLOAT = (
 )
 
 
-def candidates(steps: Steps, dtype: torch.dtype) -> tuple[Variant, ...]:
-    if steps.arithmetic == "pillow":
+def candidates(library: str, filter: str, floats: bool) -> tuple[Variant, ...]:
+    if library == "pillow":
         return _PILLOW
-    if dtype == torch.float32:
+    if floats:
         return _FLOAT
     # On some processors, and more of them in older releases, torchvision takes this through floats.
-    return (PLAIN, _UNFUSED) if steps.filter == "bilinear" else (PLAIN,)
+    return (PLAIN, _UNFUSED) if filter == "bilinear" else (PLAIN,)

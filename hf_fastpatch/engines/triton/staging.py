@@ -8,9 +8,10 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from ..sources.frames import CPU, Picture
-from ..sources.views import tensor_view, whole_view
-from .portable import as_tensor
+from ...pictures import Pixels
+from ...plan import CPU
+from ...sources.views import tensor_view, view_of
+from ..portable.patches import as_tensor
 
 
 @cache
@@ -32,12 +33,12 @@ def upload(array: NDArray[Any], dtype: torch.dtype, device: torch.device) -> tor
     return resident
 
 
-def resident(picture: Picture, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def resident(picture: Pixels, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """The picture on `device`, as a (channel, row, column) tensor of any strides."""
     if isinstance(picture, torch.Tensor) and (picture.device == device or picture.device != CPU):
         return picture.to(device).resolve_neg()
-    view = whole_view(picture)
-    if view is None:
+    view, *further_parts = view_of(picture).parts
+    if further_parts:
         view = tensor_view(as_tensor(picture, CPU)[:3])
     strides = [stride // view.itemsize for stride in view.strides]
     span = 1 + sum((side - 1) * stride for side, stride in zip(view.shape, strides, strict=True))

@@ -40,6 +40,7 @@ def write_patches(
     patch: int,
     merge: int,
     out: torch.Tensor,
+    channels_last: bool = False,
 ) -> None:
     """Write one temporal patch's resized RGB frames to their rows; the last frame repeats.
 
@@ -50,7 +51,10 @@ def write_patches(
     block, area = patch * merge, patch * patch
     bands = height // block
     step = max(1, _CACHE_BYTES // (12 * block * width)) if out.device.type == "cpu" else bands
-    slots = out.view(bands, merge * width // patch, 3, -1, area)
+    if channels_last:
+        slots = out.view(bands, merge * width // patch, -1, area, 3).permute(0, 1, 4, 2, 3)
+    else:
+        slots = out.view(bands, merge * width // patch, 3, -1, area)
     for index, frame in enumerate(frames):
         squares = frame.unflatten(2, (-1, merge, patch)).unflatten(1, (bands, merge, patch))
         in_order = squares.permute(0, 1, 4, 2, 5, 3, 6)

@@ -1,0 +1,200 @@
+// Reads a frame's rows into three planes, however its pixels lie in memory.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+
+#include "driver.h"
+#include "platform.h"
+#include "scratch.h"
+
+namespace fastpatch {
+
+template <class T>
+class Reader {
+ public:
+  Reader(const Resize& resize, const Frame& frame)
+      : kernels_(*resize.kernels),
+        frame_(frame),
+        divisor_(resize.divisor),
+        widens_(kSize == 4 && !frame.floats),
+        turned_(!widens_ && is_turned(frame.parts[0])),
+        turned_rows_(turned_ ? 3 * kTileRows : 0, frame.width),
+        bytes_(widens_ ? 3 : 0, frame.width) {
+    if (widens_) byte_reader_ = std::make_unique<Reader<uint8_t>>(resize, frame);
+  }
+
+  void read(Index y, T* const* planes) {
+    if constexpr (kSize == 4) {
+      if (widens_) return read_widened(y, planes);
+    }
+    if (turned_) {
+      if (y < tile_top_ || y >= tile_stop_) turn_rows_from(y);
+      for (int c = 0; c < 3; ++c) {
+        std::memcpy(planes[c], turned_rows_[c * kTileRows + y - tile_top_], frame_.width * kSize);
+      }
+      return;
+    }
+    for (const Part& part : frame_.parts) {
+      if (!holds(part, y)) continue;
+      T* const within[3] = {planes[0] + part.left, planes[1] + part.left, planes[2] + part.left};
+      read_run(row_of(part, y), part.channel_stride, part.pixel_stride, part.width, within);
+    }
+  }
+
+  // Planar rows need no copy where `reach` elements from their start stay inside their memory.
+  bool find_in_place(Index y, Index reach, const T** planes) const {
+    const Part& part = part_at(y);
+    const Index last_row = std::max<Index>(0, (part.height - 1) * part.row_stride);
+    const auto address = reinterpret_cast<uintptr_t>(part.data);
+    if (widens_ || frame_.blend || part.width != frame_.width || part.pixel_stride != kSize ||
+        (address | part.row_stride | part.channel_stride) % kSize != 0 ||
+        (y - part.top) * part.row_stride + reach * kSize > last_row + part.width * kSize) {
+      return false;
+    }
+    for (int c = 0; c < 3; ++c) {
+      planes[c] = reinterpret_cast<const T*>(row_of(part, y) + c * part.channel_stride);
+    }
+    return true;
+  }
+
+  // One channel's share of the memory of the kLines rows from y on.
+  Ahead ahead(Index y, int c) const {
+    const Part& part = part_at(y);
+    const Index step = part.pixel_stride;
+    const bool planar = step == 1, packed = step == 3 || step == 4;
+    Ahead ahead{{}, planar ? part.width : packed ? part.width * step / 3 : 0};
+    for (int r = 0; r < kLines; ++r) {
+      ahead.line[r] = reinterpret_cast<uintptr_t>(part.data) +
+                      (y + r - part.top) * part.row_stride +
+                      c * (planar ? part.channel_stride : ahead.bytes);
+    }
+    return ahead;
+  }
+
+  // The first part that holds the row; past the end, the last part.
+  const Part& part_at(Index y) const {
+    for (const Part& part : frame_.parts) {
+      if (holds(part, y)) return part;
+    }
+    return frame_.parts.back();
+  }
+
+ private:
+  static constexpr Index kSize = sizeof(T), kTileRows = kTurnBytes / kSize;
+
+  static bool holds(const Part& part, Index y) {
+    return y >= part.top && y < part.top + part.height;
+  }
+
+  static const uint8_t* row_of(const Part& part, Index y) {
+    return part.data + (y - part.top) * part.row_stride;
+  }
+
+  // Whether it is the columns that run along memory.
+  static bool is_turned(const Part& part) {
+    return part.height > 1 && part.row_stride != 0 &&
+           std::abs(part.row_stride) < std::abs(part.pixel_stride);
+  }
+
+  // Copies n pixels that lie `step` bytes apart.
+  void read_run(const uint8_t* first, Index channel_stride, Index step, Index n,
+                T* const* planes) const {
+    if (step < 0) {
+      read_run(first + (n - 1) * step, channel_stride, -step, n, planes);
+      for (int c = 0; c < 3; ++c) kernels_.moves_of(kSize).reverse(planes[c], n);
+      return;
+    }
+    split_channels(first, channel_stride, step, n, planes);
+    if constexpr (kSize == 1) {
+      if (frame_.blend) blend(first, channel_stride, step, n, planes);
+    }
+  }
+
+  void split_channels(const uint8_t* first, Index channel_stride, Index step, Index n,
+                      T* const* planes) const {
+    if constexpr (kSize == 1) {
+      if ((step == 3 || step == 4) && std::abs(channel_stride) == 1) {
+        if (channel_stride == 1) {
+          return kernels_.deinterleave(first, static_cast<int>(step), n, planes);
+        }
+        uint8_t* const reversed[3] = {planes[2], planes[1], planes[0]};
+        return kernels_.deinterleave(first - 2, static_cast<int>(step), n, reversed);
+      }
+    }
+    for (int c = 0; c < 3; ++c) {
+      const uint8_t* in = first + c * channel_stride;
+      T* const plane = planes[c];
+      if (step == kSize) {
+        std::memcpy(plane, in, n * kSize);
+      } else {
+        for (Index x = 0; x < n; ++x) std::memcpy(plane + x, in + x * step, kSize);
+      }
+    }
+  }
+
+  void blend(const uint8_t* first, Index channel_stride, Index step, Index n,
+             uint8_t* const* planes) const {
+    if (step == 4 && channel_stride == 1 && kernels_.opaque(first, n)) return;
+    const uint8_t *const alphas = first + 3 * channel_stride, *const table = frame_.blend;
+    uint8_t* const out[3] = {planes[0], planes[1], planes[2]};
+    for (Index x = 0; x < n; ++x) {
+      const int alpha = alphas[x * step];
+      if (alpha == 255) continue;
+      for (uint8_t* plane : out) plane[x] = table[256 * alpha + plane[x]];
+    }
+  }
+
+  // Reads a short run of every column, and turns them, tile by tile, into rows that stay in cache.
+  void turn_rows_from(Index y) {
+    const Part& first_part = part_at(y);
+    tile_top_ = y, tile_stop_ = std::min(y + kTileRows, first_part.top + first_part.height);
+    alignas(64) T tiles[3][kTurnLines * kTileRows] = {};
+    for (const Part& part : frame_.parts) {
+      if (!holds(part, y)) continue;
+      for (Index left = 0; left < part.width; left += kTurnLines) {
+        for (Index i = 0; i < std::min(kTurnLines, part.width - left); ++i) {
+          const uint8_t* const run = row_of(part, y) + (left + i) * part.pixel_stride;
+          prefetch_run(part, reinterpret_cast<uintptr_t>(run) + kTurnLines * part.pixel_stride);
+          T* const planes[3] = {tiles[0] + i * kTileRows, tiles[1] + i * kTileRows,
+                                tiles[2] + i * kTileRows};
+          read_run(run, part.channel_stride, part.row_stride, tile_stop_ - y, planes);
+        }
+        for (int c = 0; c < 3; ++c) {
+          kernels_.moves_of(kSize).turn(tiles[c], turned_rows_[c * kTileRows] + part.left + left,
+                                        turned_rows_.stride());
+        }
+      }
+    }
+  }
+
+  // Runs lie a whole stored line apart, which is further than the processor looks ahead by itself.
+  static void prefetch_run(const Part& part, uintptr_t run) {
+    const Index bytes = std::min<Index>(kTileRows * std::abs(part.row_stride), 4 * kTurnBytes);
+    const uintptr_t low = part.row_stride < 0 ? run - bytes : run;
+    const int planes = std::abs(part.channel_stride) > kSize ? 3 : 1;
+    for (int c = 0; c < planes; ++c) {
+      for (Index i = 0; i <= bytes; i += 64) prefetch(low + c * part.channel_stride + i);
+    }
+  }
+
+  void read_widened(Index y, float* const* planes) {
+    uint8_t* const staged[3] = {bytes_[0], bytes_[1], bytes_[2]};
+    const uint8_t* bytes[3] = {staged[0], staged[1], staged[2]};
+    if (!byte_reader_->find_in_place(y, frame_.width, bytes)) byte_reader_->read(y, staged);
+    for (int c = 0; c < 3; ++c) kernels_.widen(bytes[c], frame_.width, divisor_, planes[c]);
+  }
+
+  const Kernels& kernels_;
+  const Frame& frame_;
+  const float divisor_;
+  const bool widens_, turned_;
+  Lines<T> turned_rows_;
+  Index tile_top_ = 0, tile_stop_ = 0;
+  Lines<uint8_t> bytes_;
+  std::unique_ptr<Reader<uint8_t>> byte_reader_;
+};
+
+}  // namespace fastpatch

@@ -1,0 +1,48 @@
+"""The core's form of a resize of bytes. Nothing here needs torch."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ...pictures import Picture, Size, size_of
+from ...sources.views import view_of
+from ...taps import integer_taps
+from .core import core
+from .variants import Variant
+
+
+class Resize(NamedTuple):
+    isa: str
+    horizontal: object = None  # both None: the size stays
+    vertical: object = None
+    divisor: float = 0
+
+
+@lru_cache(maxsize=128)
+def integer_axis(library: str, filter: str, inputs: int, outputs: int, isa: str | None) -> object:
+    """`isa` is given for a horizontal axis, whose taps are laid out for its vectors."""
+    return core.make_axis(inputs, *integer_taps(library, filter, inputs, outputs), None, isa)
+
+
+def byte_resize(isa: str, library: str, filter: str, size: Size, resized: Size) -> Resize:
+    if size == resized:
+        return Resize(isa)
+    return Resize(
+        isa,
+        integer_axis(library, filter, size[1], resized[1], isa),
+        integer_axis(library, filter, size[0], resized[0], None),
+    )
+
+
+def in_pass_order(
+    isa: str, variant: Variant, filter: str, picture: Picture, resized: Size
+) -> Picture:
+    """The kernel resizes across, then down. Where Pillow goes down first, this does that pass."""
+    size = size_of(picture)
+    if size[1] == resized[1] or not variant.vertical_first(size, resized):
+        return picture
+    shorter = np.empty((resized[0], size[1], 4), np.uint8).transpose(2, 0, 1)
+    downwards = byte_resize(isa, "pillow", filter, size, (resized[0], size[1]))
+    core.write_rows(view_of(picture), downwards, 0, shorter)
+    return shorter[:3]

@@ -1,0 +1,68 @@
+"""The core's form of torch's float32 resize."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...pictures import Size
+from ...taps import RADIUS, Taps, identity_taps
+from .axes import Resize
+from .core import core
+from .variants import Variant
+
+
+def _responses(filter: str, combs: NDArray[np.float32], outputs: int) -> NDArray[np.float32]:
+    # Calls this small stay off OpenMP, which would hang in a forked child.
+    step = max(1, 2**14 // max(outputs, combs.shape[1]))
+    parts = [torch.from_numpy(combs[None, None, i : i + step]) for i in range(0, len(combs), step)]
+    resized = (
+        torch.nn.functional.interpolate(part, (part.shape[2], outputs), mode=filter, antialias=True)
+        for part in parts
+    )
+    return np.concatenate([part[0, 0].numpy() for part in resized])
+
+
+def float_taps(filter: str, inputs: int, outputs: int) -> Taps:
+    """Float32 taps, read off torch's response to combs of impulses.
+
+    Their last bits depend on how torch was compiled, so no formula could stand in. A comb of
+    infinities marks the taps of weight zero too, which count in the order of summation.
+    """
+    if inputs == outputs:
+        return identity_taps(inputs, np.float32(1), 0)
+    scale = inputs / outputs
+    support = RADIUS[filter] * max(scale, 1.0)
+    period = min(int(2 * support) + 6, inputs)
+    teeth = np.arange(inputs) % period == np.arange(period)[:, None]
+    weights = _responses(filter, teeth.astype(np.float32), outputs)
+    infinities = np.where(teeth, np.float32(np.inf), np.float32(0))
+    used = ~np.isfinite(_responses(filter, infinities, outputs))
+
+    output = np.arange(outputs)
+    before = np.clip((scale * (output + 0.5) - support - 2).astype(np.int64), 0, inputs - period)
+    start = before + used[(before + np.arange(period)[:, None]) % period, output].argmax(axis=0)
+    count = used.sum(axis=0)
+    ordered = weights[(start[:, None] + np.arange(count.max())) % period, output[:, None]]
+    return Taps(start.astype(np.int32), count.astype(np.int32), np.ascontiguousarray(ordered), 0)
+
+
+@lru_cache(maxsize=64)
+def float_axis(filter: str, variant: Variant, inputs: int, outputs: int, isa: str | None) -> object:
+    assert variant.fused_from
+    taps = float_taps(filter, inputs, outputs)
+    return core.make_axis(inputs, *taps, variant.fused_from(taps.counts), isa)
+
+
+def float_resize(
+    isa: str, variant: Variant, filter: str, size: Size, resized: Size, divisor: float
+) -> Resize:
+    if size == resized:
+        return Resize(isa, divisor=divisor)
+    return Resize(
+        isa,
+        float_axis(filter, variant, size[1], resized[1], isa),
+        float_axis(filter, variant, size[0], resized[0], None),
+        divisor,
+    )

@@ -1,0 +1,1 @@
+"""The portable engine: torch operations only, on any device."""

@@ -1,0 +1,40 @@
+"""Feeds a plan to the portable engine's loop."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ...pictures import Pixels
+from ...plan import Geometry, Plan, Slab
+from ...sources.arrays import plain
+from ..threads import parallel_map
+from .patches import write_patches
+
+
+def loaded_slabs(slabs: Sequence[Slab]) -> Iterator[tuple[Slab, list[Pixels]]]:
+    """Each slab with its pictures. Image files are decoded in parallel, one slab to a thread."""
+    firsts = [slab.frames[0] for slab in slabs]
+    parallel = any(f.slow_to_load for f in firsts) and not any(f.in_order for f in firsts)
+    threads = torch.get_num_threads() if parallel else 1
+    for first in range(0, len(slabs), threads):
+        window = slabs[first : first + threads]
+        loaded = parallel_map(lambda slab: [plain(f.load()) for f in slab.frames], window, threads)
+        yield from zip(window, loaded, strict=True)
+
+
+def _on_canvas(resized: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    (height, width), (bottom, right), _ = geometry
+    if (height, width) == (bottom, right):
+        return resized
+    return torch.nn.functional.pad(resized, (0, right - width, 0, bottom - height))
+
+
+@dataclass(frozen=True)
+class PortableEngine:
+    def write(self, plan: Plan, out: torch.Tensor) -> None:
+        steps, (patch, merge, _, channels_last) = plan.steps, plan.layout
+        for (_, geometry, rows), pictures in loaded_slabs(list(plan.slabs())):
+            resized = (steps.resize(picture, geometry.resized, out.device) for picture in pictures)
+            frames = [_on_canvas(frame, geometry) for frame in resized]
+            write_patches(frames, steps.normalize, patch, merge, out[rows], channels_last)

@@ -1,0 +1,1 @@
+"""The ways in for callers that are not transformers' processors."""

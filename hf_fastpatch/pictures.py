@@ -1,0 +1,41 @@
+"""What a source hands to an engine. It needs no torch, so Pillow's users need not load that."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+if TYPE_CHECKING:
+    import torch
+
+Size: TypeAlias = tuple[int, int]  # height, width
+Array: TypeAlias = Union[NDArray[Any], "torch.Tensor"]
+# A loaded RGB Pillow image, or a (channel, row, column) array with any strides.
+Pixels: TypeAlias = Image.Image | Array
+
+SIDEWAYS = (5, 6, 7, 8)
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """Bytes that need work before they are the picture, which the kernel does as it reads them."""
+
+    pixels: Pixels
+    orientation: int = 1  # as EXIF numbers it
+    # With a blend table the pixels have alpha too, and a value becomes blend[alpha, value].
+    blend: NDArray[np.uint8] | None = None
+    divisor: float = 0  # if not 0, the picture is float32: each byte divided by this
+
+
+Picture: TypeAlias = Pixels | Stored
+
+
+def size_of(picture: Picture) -> Size:
+    if isinstance(picture, Stored):
+        height, width = size_of(picture.pixels)
+        return (width, height) if picture.orientation in SIDEWAYS else (height, width)
+    if isinstance(picture, Image.Image):
+        return picture.height, picture.width
+    return picture.shape[1], picture.shape[2]

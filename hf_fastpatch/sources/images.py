@@ -1,0 +1,45 @@
+"""Pillow images of any mode, as 8-bit pictures."""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ..pictures import Stored
+
+
+def to_eight_bits(image: Image.Image) -> Image.Image:
+    """Keep the high byte of 16-bit grey, which Pillow's own conversion clips to white."""
+    if not image.mode.startswith("I;16"):
+        return image
+    samples = np.asarray(image)
+    grey = Image.fromarray((samples >> 8).astype(np.uint8))
+    if (clear := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray((samples != clear) * np.uint8(255)))
+    return grey
+
+
+def has_transparency(image: Image.Image) -> bool:
+    return image.has_transparency_data or "A" in image.getbands()
+
+
+def every_alpha_and_value() -> NDArray[np.uint8]:
+    """A (256, 256, 4) grey picture, whose rows count up in alpha and columns in value."""
+    alpha, value = np.indices((256, 256), np.uint8)
+    return np.dstack([value, value, value, alpha])
+
+
+@cache
+def white_blend() -> NDArray[np.uint8]:
+    """The table of Pillow's compositing on white."""
+    ramps = Image.fromarray(every_alpha_and_value())
+    blended = Image.alpha_composite(Image.new("RGBA", ramps.size, "white"), ramps)
+    return np.array(blended.getchannel(0))
+
+
+def on_white(image: Image.Image, orientation: int = 1) -> Stored:
+    """A loaded image in RGB, with any transparency on white."""
+    image = to_eight_bits(image)
+    mode, blend = ("RGBA", white_blend()) if has_transparency(image) else ("RGB", None)
+    return Stored(image if image.mode == mode else image.convert(mode), orientation, blend)

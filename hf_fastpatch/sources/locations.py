@@ -1,0 +1,107 @@
+"""Every way of naming a file, reduced to a path or to its bytes."""
+
+import base64
+import binascii
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.request import url2pathname
+
+FetchUrl = Callable[[str], bytes]
+_LONGEST_NAME = 120
+
+
+class Location(NamedTuple):
+    name: str  # for messages
+    content: str | bytes  # an absolute path, which may not exist, or the file itself
+
+
+def is_url(value: object) -> bool:
+    return isinstance(value, str) and value[:8].lower().startswith(("http://", "https://"))
+
+
+def is_locatable(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return any(value.get(key) is not None for key in ("bytes", "path", "url"))
+    is_file_object = callable(getattr(value, "read", None))
+    return is_file_object or isinstance(value, (str, os.PathLike, bytes, bytearray, memoryview))
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_NAME else f"{text[:60]}..."
+
+
+def _public(url: str) -> str:
+    """Without the password and the query, which often holds a signature."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _from_base64(name: str, text: str) -> Location:
+    try:
+        return Location(name, base64.decodebytes(text.encode()))
+    except (binascii.Error, UnicodeError) as error:
+        raise ValueError(
+            f"{name} is neither a file that exists nor valid base64 ({error}); check the path, or "
+            "send the whole string"
+        ) from error
+
+
+def _from_text(text: str, fetch_url: FetchUrl) -> Location:
+    if is_url(text):
+        return Location(_public(text), fetch_url(text))
+    if os.path.exists(text):
+        return Location(text, os.path.abspath(text))
+    if text.startswith("file://"):
+        # qwen-vl-utils' users put a bare path there, even a relative one, with no escapes.
+        bare = text.removeprefix("file://")
+        path = bare if os.path.exists(bare) else url2pathname(bare.removeprefix("localhost"))
+        return Location(path, os.path.abspath(path))
+    trimmed = text.strip()
+    name = _shortened(trimmed)
+    if trimmed.startswith("data:"):
+        header, _, payload = trimmed.partition(",")
+        if "base64" in header or "%" not in payload:
+            return _from_base64(name, payload)
+        return Location(name, unquote_to_bytes(payload))
+    # A dot or a backslash marks a mistyped path; no file is as short as 32 characters of base64.
+    if len(trimmed) > 32 and "." not in trimmed and "\\" not in trimmed:
+        return _from_base64(name, trimmed)
+    return Location(_shortened(text), os.path.abspath(text))
+
+
+def _from_file_object(file: Any) -> Location:
+    name = getattr(file, "name", None)
+    name = name if isinstance(name, str) else f"a {type(file).__name__}"
+    if hasattr(file, "encoding") and file.encoding:
+        raise ValueError(f'{name} is open as text; open it with "rb"')
+    if not (hasattr(file, "seekable") and file.seekable()):
+        return Location(name, file.read())
+    # From its start, as Pillow reads it, so that a buffer that has just been saved to will do.
+    position = file.tell()
+    file.seek(0)
+    content = file.read()
+    file.seek(position)
+    return Location(name, content)
+
+
+def locate(source: Any, fetch_url: FetchUrl) -> Location:
+    """`source` is anything that `is_locatable`.
+
+    That is a path, a URL, base64, bytes, a file object, a `datasets` dict with "bytes" and "path",
+    or an OpenAI dict with "url".
+    """
+    if isinstance(source, str):
+        return _from_text(source, fetch_url)
+    if isinstance(source, os.PathLike):
+        return Location(os.fsdecode(source), os.path.abspath(os.fsdecode(source)))
+    if isinstance(source, (bytes, bytearray, memoryview)):
+        return Location(f"a file of {len(source):,} bytes", bytes(source))
+    if not isinstance(source, Mapping):
+        return _from_file_object(source)
+    named = source.get("path") or source.get("url")
+    if source.get("bytes") is None:
+        return locate(named, fetch_url)
+    found = locate(source["bytes"], fetch_url)
+    return found._replace(name=_shortened(str(named))) if named else found

@@ -1,0 +1,77 @@
+"""NumPy views of the memory of RGB and RGBA Pillow images.
+
+Pillow's Arrow export refuses images over 16 MB and hides the padding between rows, so this reads
+the row pointers behind `Image.getim`, which is what Pillow gives to C extensions.
+"""
+
+import ctypes
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import PIL
+from numpy.typing import NDArray
+from PIL import Image
+
+
+class Borrowed:
+    """Memory for `np.asarray`, which stays valid for as long as `owner` lives."""
+
+    def __init__(self, owner: object, address: int, **layout: Any) -> None:
+        self.owner = owner
+        self.__array_interface__ = {"version": 3, "data": (address, False), **layout}
+
+
+class _Header(ctypes.Structure):
+    """The leading fields of Pillow's record of an image."""
+
+    _fields_ = (
+        ("mode", ctypes.c_char * 7 if PIL.__version__.startswith("11.") else ctypes.c_int),
+        *((name, ctypes.c_int) for name in ("type", "depth", "bands", "width", "height")),
+        *((name, ctypes.c_void_p) for name in ("palette", "rows8", "rows32", "rows")),
+        *((name, ctypes.c_void_p) for name in ("block", "blocks")),
+        *((name, ctypes.c_int) for name in ("pixel_bytes", "row_bytes")),
+    )
+
+
+_address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _views(image: Image.Image) -> list[NDArray[np.uint8]] | None:
+    header = _Header.from_address(_address_in(image.getim(), b"Pillow Imaging"))
+    width, height = image.size
+    # No pointer is followed unless every field around it is what it has to be.
+    found = header.bands, header.width, header.height, header.pixel_bytes, header.row_bytes
+    expected = len(image.mode), width, height, 4, 4 * width
+    if found != expected or header.rows8 or not header.rows or header.rows != header.rows32:
+        return None
+    rows = np.frombuffer((ctypes.c_ssize_t * height).from_address(header.rows), np.intp)
+    gaps = rows[1:] - rows[:-1]
+    stride = int(gaps[0]) if height > 1 else 4 * width
+    breaks = [row + 1 for row in (gaps != stride).nonzero()[0].tolist()]
+    layout = {"strides": (1, stride, 4), "typestr": "|u1"}
+    return [
+        np.asarray(Borrowed(image.im, int(rows[top]), shape=(4, bottom - top, width), **layout))
+        for top, bottom in pairwise([0, *breaks, height])
+    ]
+
+
+@cache
+def _layout_is_known() -> bool:
+    pixels = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
+    try:
+        views = _views(Image.fromarray(pixels).copy())
+    except (AttributeError, ValueError):
+        return False
+    return views is not None and np.array_equal(np.hstack(views), pixels.transpose(2, 0, 1))
+
+
+def blocks_of(image: Image.Image) -> list[NDArray[np.uint8]] | None:
+    """The image's runs of rows, from top to bottom, each as a (4, rows, width) array in place.
+
+    None if this Pillow keeps its images in a way that we do not know.
+    """
+    return _views(image) if _layout_is_known() else None
