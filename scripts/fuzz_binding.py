@@ -2,7 +2,8 @@
 
 scripts/sanitized.sh python scripts/fuzz_binding.py --jobs 20000
 
-A job must be refused with a ValueError, or give the same bytes on every instruction set.
+A sound job must give the bytes of core_reference.py on every instruction set. A spoiled one must be
+refused with a ValueError, or give the same bytes on all of them.
 """
 
 import argparse
@@ -10,8 +11,9 @@ import random
 from collections import Counter
 from typing import Any
 
+import core_reference as reference
 import numpy as np
-from numpy.typing import NDArray
+from core_reference import Array, Axis
 
 from hf_fastpatch import _core
 
@@ -20,33 +22,14 @@ EXTREMES = [0, -1, 2**10 + 1, 2**26 + 1, 2**31 - 1, -(2**31)]
 
 
 class Job:
-    """A valid call, of which any number may be spoiled."""
+    """What both kinds of call share. Any number may be spoiled."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, spoil_rate: float) -> None:
         self.random, self.arrays = random.Random(seed), np.random.default_rng(seed)
-        self.spoil_rate = self.random.choice([0, 0.01, 0.05])
-        self.floats = self.random.random() < 0.3
-        pick = self.random.randint
-        tall, wide, merge, temporal = pick(1, 17), pick(1, 17), pick(1, 3), pick(1, 3)
-        bands = pick(1, 3)
-        resized = bands * tall * merge, pick(1, 4) * wide * merge
-        self.axes, size = None, resized
-        if self.random.random() < 0.8:
-            size = pick(1, 80), pick(1, self.random.choice([5, 100, 2000]))
-            self.axes = self.taps(size[1], resized[1]), self.taps(size[0], resized[0])
-        self.frames = tuple(self.frame(*size) for _ in range(self.near(pick(1, temporal))))
-        self.first_row = self.spoiled(0)
-        self.layout = tuple(map(self.spoiled, (tall, wide, merge, temporal)))
-        first = pick(0, bands - 1)
-        self.bands = self.spoiled(first), self.spoiled(bands)
-        self.element = self.random.choice(list(ELEMENT_BYTES))
-        itemsize = ELEMENT_BYTES[self.element]
-        self.values: NDArray[Any] = self.arrays.uniform(1, 9, self.near(9)).astype(np.float32)
-        if not self.floats:
-            self.values = self.arrays.integers(0, 256, self.near(768 * itemsize), np.uint8)
-        band_bytes = 3 * temporal * tall * merge * resized[1] * itemsize
-        self.out_bytes = self.near((bands - first) * band_bytes)
-        self.out_offset, self.streaming = self.near(4 * pick(0, 16)), pick(0, 1) == 1
+        self.spoil_rate = spoil_rate
+        self.dtype = np.dtype(np.float32 if self.random.random() < 0.2 else np.uint8)
+        self.divisor = self.random.choice([0, 0, 0, 0, 1, 255]) if self.dtype == np.uint8 else 0
+        self.floats = self.dtype == np.float32 or self.divisor != 0
 
     def near(self, number: int) -> int:
         spoil = self.random.random() < self.spoil_rate
@@ -56,55 +39,197 @@ class Job:
         spoil = self.random.random() < self.spoil_rate
         return self.random.choice(EXTREMES) if spoil else self.near(number)
 
-    def taps(self, inputs: int, outputs: int) -> tuple[Any, ...]:
-        """Windows that move forwards in arbitrary jumps, with arbitrary weights."""
+    def make_frames(self, count: int, height: int, width: int) -> None:
+        self.axes: list[Axis] = []
+        if self.random.random() < 0.8:
+            widest = self.random.choice([5, width, 4 * width, 2000])
+            size = self.random.randint(1, 80), self.random.randint(1, widest)
+            self.axes = [self.axis(size[1], width), self.axis(size[0], height)]
+            height, width = size
+        self.frames = tuple(self.frame(height, width) for _ in range(count))
+
+    def axis(self, inputs: int, outputs: int) -> Axis:
+        """Windows that move forwards, evenly or in arbitrary jumps, with arbitrary weights."""
         starts = np.sort(self.arrays.integers(0, inputs, outputs))
-        widths = self.arrays.integers(1, self.random.choice([2, 6, 70]), outputs)
+        if self.random.random() < 0.6:
+            starts = np.arange(outputs) * inputs // outputs
+        widths = self.arrays.integers(1, self.random.choice([2, 5, 9, 18, 70]), outputs)
         counts = np.minimum(np.maximum.accumulate(starts + widths), inputs) - starts
-        largest = self.random.choice([1, 2**15 - 1, 2**15, 33000, 2**23 - 2**16 - 1])
+        largest = self.random.choice([1, 2**14, 2**15 - 1, 2**15, 33000, 2**23 - 2**16 - 1])
         weights = self.arrays.integers(-largest, largest + 1, (outputs, self.near(counts.max())))
-        weights *= self.arrays.random(weights.shape) < self.random.choice([0.1, 1])
+        weights *= self.arrays.random(weights.shape) < self.random.choice([0.1, 1, 1])
         fused_from = self.arrays.integers(1, counts + 1)
+        if self.random.random() < 0.5:
+            fused_from = 1 + (counts - 1) // 4 * 4
         for column in (starts, counts, fused_from):
             index = self.random.randrange(outputs)
             column[index] = self.spoiled(column[index])
-        return (
+        # Mostly a precision at which the sums fall inside 0..255 often enough to tell.
+        precision = self.random.choice([min(largest.bit_length(), 22)] * 3 + [1, 9, 22])
+        return Axis(
             self.spoiled(inputs),
             starts.astype(np.int32),
             counts.astype(np.int32)[: self.near(outputs)],
             (weights / largest).astype(np.float32) if self.floats else weights.astype(np.int32),
-            self.spoiled(self.random.randint(1, 22)),
+            self.spoiled(precision),
             fused_from.astype(np.int32) if self.floats else None,
         )
 
-    def frame(self, height: int, width: int) -> NDArray[Any]:
-        """Any strides, over memory that holds not one byte more than they reach."""
-        shape = [self.near(side) for side in (3, height, width)]
-        dtype = np.dtype(np.float32 if self.floats else np.uint8)
-        pixel = self.random.choice([0, 1, 1, 2, 3, 4, 5])
-        row = self.random.choice([0, 1, width * pixel, width * pixel + 3])
-        steps = self.random.choice([0, 1, 1, height * row]), row, pixel
-        strides = [step * dtype.itemsize * self.random.choice([1, 1, -1]) for step in steps]
-        spans = [max(side - 1, 0) * stride for side, stride in zip(shape, strides, strict=True)]
-        pixels = self.arrays.integers(0, 256, sum(map(abs, spans)) // dtype.itemsize + 1)
-        misalignment = self.random.choice([0, 0, 1]) if self.floats else 0
-        memory = np.concatenate([np.zeros(misalignment, "u1"), pixels.astype(dtype).view("u1")])
-        offset = misalignment - sum(span for span in spans if span < 0)
-        return np.ndarray(shape, dtype, memory, offset, strides)
+    def frame(self, height: int, width: int) -> tuple[tuple[Array, ...], bool, Array | None]:
+        blend = None
+        if self.dtype == np.uint8 and self.random.random() < 0.25:
+            blend = self.arrays.integers(0, 256, self.near(256 * 256), np.uint8)
+            blend[-256:] = np.arange(256)
+        side_by_side = self.random.random() < 0.5
+        length = width if side_by_side else height
+        cuts = {0, length, *self.arrays.integers(0, length, self.random.choice([0, 0, 1, 3]))}
+        sides = np.diff(sorted(cuts)).tolist()
+        sizes = [(height, side) if side_by_side else (side, width) for side in sides]
+        return tuple(self.part(3 + (blend is not None), *s) for s in sizes), side_by_side, blend
 
-    def run(self, isa: str) -> bytes | None:
-        memory = np.zeros(self.out_offset + self.out_bytes, np.uint8)
-        try:
-            across = self.axes and _core.make_axis(*self.axes[0], isa)  # type: ignore[call-arg]
-            down = self.axes and _core.make_axis(*self.axes[1], None)  # type: ignore[call-arg]
-            geometry: Any = self.first_row, across, down, self.layout, self.bands
-            out = memory[self.out_offset :]
-            _core.write_bands(  # type: ignore[call-arg]
-                isa, self.frames, *geometry, self.element, self.values, out, self.streaming
-            )
-        except ValueError:
-            return None
+    def part(self, channels: int, height: int, width: int) -> Array:
+        """Any strides, over memory that holds not one byte more than they reach."""
+        shape = [self.near(side) for side in (channels, height, width)]
+        turned = self.random.random() < 0.3
+        lines, length = (width, height) if turned else (height, width)
+        pixel = self.random.choice([0, 1, 1, 1, 2, 3, 3, 4, 4, 5])
+        line = self.random.choice([0, 1, *[length * pixel, length * pixel + 3] * 3])
+        channel = self.random.choice([0, 1, *[1 if pixel > 2 else lines * line] * 4])
+        steps = (channel, pixel, line) if turned else (channel, line, pixel)
+        size = self.dtype.itemsize
+        strides = [step * size * self.random.choice([1, 1, -1]) for step in steps]
+        spans = [max(side - 1, 0) * stride for side, stride in zip(shape, strides, strict=True)]
+        pixels = self.arrays.integers(0, 256, sum(map(abs, spans)) // size + 1).astype(self.dtype)
+        if size == 4:
+            pixels *= self.random.choice([1, 1 / 255, -1e6])
+        misalignment = self.random.choice([0, 0, 1]) if size == 4 else 0
+        memory = np.concatenate([np.zeros(misalignment, np.uint8), pixels.view(np.uint8)])
+        offset = misalignment - sum(span for span in spans if span < 0)
+        part: Array = np.ndarray(shape, self.dtype, memory, offset, strides)
+        if len(part) == 4:
+            part[3, self.arrays.random(shape[1:]) < self.random.choice([0, 0.99, 1])] = 255
+        return part
+
+    def resize(self, isa: str) -> tuple[str, Any, Any, float]:
+        if not self.axes:
+            return isa, None, None, self.divisor
+        across, down = _core.make_axis(*self.axes[0], isa), _core.make_axis(*self.axes[1], None)
+        return isa, across, down, self.divisor
+
+
+class BandJob(Job):
+    def __init__(self, seed: int, spoil_rate: float) -> None:
+        super().__init__(seed, spoil_rate)
+        pick, choose = self.random.randint, self.random.choice
+        channels_last = self.random.random() < 0.25
+        patch, merge = choose([pick(1, 20), 14, 16]), pick(1, 3)
+        temporal = 1 if channels_last else pick(1, 3)
+        bands, block = pick(1, 3), patch * merge
+        self.canvas = bands * block, pick(1, 4) * block
+        height, width = (choose([side, side, pick(1, side)]) for side in self.canvas)
+        self.make_frames(self.near(pick(1, temporal)), height, width)
+        self.layout = (
+            self.spoiled(patch),
+            self.spoiled(merge),
+            self.spoiled(temporal),
+            channels_last,
+        )
+        self.canvas_width = self.spoiled(self.canvas[1])
+        first = pick(0, bands - 1)
+        self.bands = self.spoiled(first), self.spoiled(bands)
+        self.element = choose(list(ELEMENT_BYTES)[self.floats and not spoil_rate :])
+        itemsize = ELEMENT_BYTES[self.element]
+        self.values: Array = self.arrays.uniform(1, 9, self.near(9)).astype(np.float32)
+        if not self.floats:
+            self.values = self.table(itemsize)[: self.near(768 * itemsize)]
+        self.out_bytes = self.near(
+            (bands - first) * 3 * temporal * block * self.canvas[1] * itemsize
+        )
+        self.out_offset, self.streaming = self.near(4 * pick(0, 16)), pick(0, 1) == 1
+
+    def table(self, itemsize: int) -> Array:
+        """Arbitrary bytes, or a normalisation such as a processor makes."""
+        if itemsize != 4 or self.random.random() < 0.3:
+            return self.arrays.integers(0, 256, 768 * itemsize, np.uint8)
+        mean, deviation = self.arrays.uniform(1, 255, (2, 3, 1)).astype(np.float32)
+        return ((np.arange(256, dtype=np.float32) - mean) / deviation).view(np.uint8).ravel()
+
+    def run(self, isa: str) -> bytes:
+        memory = np.full(self.out_offset + self.out_bytes, 7, np.uint8)
+        _core.write_bands(
+            self.frames,
+            self.resize(isa),
+            self.layout,
+            self.canvas_width,
+            self.bands,
+            self.element,
+            self.values,
+            memory[self.out_offset :],
+            self.streaming,
+        )
         return memory.tobytes()
+
+    def expected(self) -> bytes:
+        canvases = []
+        for frame in self.frames:
+            pixels = reference.resized(frame, self.axes, self.divisor)
+            canvas = np.zeros((3, *self.canvas), pixels.dtype)
+            canvas[:, : pixels.shape[1], : pixels.shape[2]] = pixels
+            canvases.append(reference.finished(canvas, self.element, self.values))
+        bands = reference.bands(canvases, *self.layout)[slice(*self.bands)]
+        return b"\7" * self.out_offset + bands.tobytes()
+
+
+class RowJob(Job):
+    def __init__(self, seed: int, spoil_rate: float) -> None:
+        super().__init__(seed, spoil_rate)
+        pick = self.random.randint
+        height, width = pick(1, 90), pick(1, 150)
+        self.make_frames(1, height, width)
+        first = pick(0, height - 1)
+        self.first_row = self.spoiled(first)
+        self.shape = [self.near(n) for n in (4 - self.floats, pick(1, height - first), width)]
+        self.margin = pick(0, 2)
+
+    def output(self) -> tuple[Array, Array]:
+        """Memory, and the part of it to write."""
+        channels, rows, width = self.shape
+        if self.floats:
+            memory = np.full((channels, rows, self.margin + width), 7, np.float32)
+        else:
+            memory = np.full((rows, self.margin + width, channels), 7, np.uint8).transpose(2, 0, 1)
+        return memory, memory[..., self.margin :]
+
+    def run(self, isa: str) -> bytes:
+        memory, out = self.output()
+        _core.write_rows(self.frames[0], self.resize(isa), self.first_row, out)
+        return memory.tobytes()
+
+    def expected(self) -> bytes:
+        memory, out = self.output()
+        pixels = reference.resized(self.frames[0], self.axes, self.divisor)
+        out[...] = reference.rows(pixels)[:, self.first_row :][:, : out.shape[1]]
+        return memory.tobytes()
+
+
+def _result(job: BandJob | RowJob, isa: str) -> bytes | None:
+    try:
+        return job.run(isa)
+    except ValueError:
+        return None
+
+
+def check(seed: int) -> str:
+    """Run one job on every instruction set, and name what became of it."""
+    spoil_rate = [0, 0, 0.005, 0.03][seed % 4]
+    job = (BandJob if seed % 3 else RowJob)(seed, spoil_rate)
+    expected = _result(job, "scalar") if spoil_rate else job.expected()
+    for isa in _core.instruction_sets():
+        if _result(job, isa) != expected:
+            raise AssertionError(f"{isa} is wrong on the job with seed {seed}")
+    return (
+        "refused" if expected is None else "ran alike" if spoil_rate else "equalled the reference"
+    )
 
 
 def main() -> None:
@@ -114,15 +239,8 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=5000)
     parser.add_argument("--seed", type=int, default=0, help="the first job's")
     args = parser.parse_args()
-    outcomes: Counter[str] = Counter()
-    for seed in range(args.seed, args.seed + args.jobs):
-        results = set(map(Job(seed).run, _core.instruction_sets()))
-        if len(results) > 1:
-            raise SystemExit(f"the instruction sets disagree on the job with seed {seed}")
-        outcomes["refused" if results == {None} else "ran"] += 1
-    print(
-        f"{outcomes['ran']} jobs ran alike on all instruction sets, {outcomes['refused']} refused"
-    )
+    outcomes = Counter(map(check, range(args.seed, args.seed + args.jobs)))
+    print(", ".join(f"{count} jobs {outcome}" for outcome, count in outcomes.items()))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,22 @@
-"""The C++ core stays inside its buffers."""
+"""The C++ core computes what it should, and stays inside its buffers."""
 
 import ctypes
 import mmap
+from collections import Counter
 
+import fuzz_binding
 import numpy as np
 import pytest
 from support import SIZE_PER_CALL, Fast, Pil, assert_parity, budget, linux_only, noise
 
 from hf_fastpatch import _core
 from hf_fastpatch.taps import integer_taps
+
+
+def test_random_jobs_equal_the_numpy_reference_or_are_refused():
+    outcomes = Counter(map(fuzz_binding.check, range(600)))
+    assert outcomes["equalled the reference"] == 300
+    assert outcomes["refused"] > 50
 
 
 def guarded(pixels, at_end):
@@ -33,7 +41,8 @@ def layouts(height, width, dtype, at_end):
     flat = guarded(noise(height * width * 4 - 1).astype(dtype), at_end)
     strides = [step * flat.itemsize for step in (4 * width, 4, 1)]
     padded = np.lib.stride_tricks.as_strided(flat, (height, width, 3), strides)
-    for view in (planar, packed, padded):
+    turned = planar.swapaxes(1, 2), packed.swapaxes(0, 1), padded.swapaxes(0, 1)
+    for view in (planar, packed, padded, *turned):
         yield from (view, view[::-1], view[:, ::-1], view[..., ::-1])
 
 
@@ -60,14 +69,21 @@ def axis(inputs=12, outputs=8, isa=None, **changes):
     )
 
 
-def write(**changes):
+def frame(*parts, side_by_side=False, blend=None):
+    return parts or (noise(3, 12, 12),), side_by_side, blend
+
+
+def resize(**changes):
+    arguments = {"isa": "scalar", "across": axis(isa="scalar"), "down": axis(), "divisor": 0}
+    return tuple((arguments | changes).values())
+
+
+def write_bands(**changes):
     arguments = {
-        "isa": "scalar",
-        "frames": (noise(3, 12, 12),),
-        "first_row": 0,
-        "horizontal": axis(isa="scalar"),
-        "vertical": axis(),
-        "layout": (2, 2, 2, 2),
+        "frames": (frame(),),
+        "resize": resize(),
+        "layout": (2, 2, 2, False),
+        "canvas_width": 8,
         "bands": (0, 2),
         "element": "float32",
         "values": np.ones((3, 256), np.float32),
@@ -78,31 +94,65 @@ def write(**changes):
     return arguments["out"]
 
 
-def test_the_unchanged_call_is_valid():
-    assert (write() == 1).all()
+def pixels_of_four(rows=8, width=8):
+    return np.ones((rows, width, 4), np.uint8).transpose(2, 0, 1)
+
+
+def write_rows(**changes):
+    arguments = {"frame": frame(), "resize": resize(), "first_row": 0, "out": pixels_of_four()}
+    _core.write_rows(*(arguments | changes).values())
+    return arguments["out"]
+
+
+def test_the_unchanged_calls_are_valid():
+    assert (write_bands() == 1).all()
+    assert (write_rows()[3] == 0).all()
+
+
+BLEND = np.zeros((256, 256), np.uint8)
+BAD_FRAMES = [
+    noise(3, 12, 12),
+    ((), False, None),
+    frame(noise(3, 11, 12)),
+    frame(noise(3, 12, 11)),
+    frame(noise(2, 12, 12)),
+    frame(noise(4, 12, 12)),
+    frame(noise(12, 12)),
+    frame(noise(3, 12, 12).astype(np.float32)),
+    frame(noise(3, 12, 12).astype(np.int16)),
+    frame(noise(3, 12, 12), noise(3, 0, 12)),
+    frame(noise(3, 6, 11), noise(3, 6, 12)),
+    frame(noise(3, 11, 6), noise(3, 12, 6), side_by_side=True),
+    frame(noise(3, 6, 12), noise(3, 6, 12).astype(np.float32)),
+    frame(blend=BLEND),
+    frame(noise(4, 12, 12), blend=BLEND[1:]),
+    frame(noise(4, 12, 12).astype(np.float32), blend=BLEND),
+]
+BAD_RESIZES = [
+    resize(isa="mmx"),
+    resize(across=None),
+    resize(across=axis()),
+    resize(down="taps"),
+    resize(divisor=255),
+]
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        {"isa": "mmx"},
+        *({"frames": (bad,)} for bad in BAD_FRAMES),
+        *({"resize": bad} for bad in BAD_RESIZES),
         {"frames": ()},
-        {"frames": (noise(3, 12, 12),) * 3},
-        {"frames": (noise(3, 11, 12),)},
-        {"frames": (noise(3, 12, 11),)},
-        {"frames": (noise(2, 12, 12),)},
-        {"frames": (noise(12, 12),)},
-        {"frames": (noise(3, 12, 12).astype(np.float32),)},
-        {"frames": (noise(3, 12, 12), noise(3, 12, 12).astype(np.int16))},
-        {"first_row": 1},
-        {"first_row": -1},
-        {"horizontal": None},
-        {"horizontal": axis()},
-        {"vertical": "taps"},
-        {"layout": (2, 3, 2, 2)},
-        {"layout": (0, 2, 2, 2)},
-        {"layout": (2**62, 2, 2**62, 2)},
-        {"bands": (1, 3)},
+        {"frames": (frame(),) * 3},
+        {"frames": (frame(), frame(noise(3, 11, 12)))},
+        {"frames": (frame(), frame(noise(3, 12, 12).astype(np.float32)))},
+        {"layout": (3, 2, 2, False)},
+        {"layout": (0, 2, 2, False)},
+        {"layout": (2, 2, 2, True)},
+        {"layout": (2**62, 2**62, 2, False)},
+        {"canvas_width": 4, "out": np.zeros(192, np.float32)},
+        {"canvas_width": 10, "out": np.zeros(480, np.float32)},
+        {"bands": (1, 4)},
         {"bands": (-1, 1)},
         {"element": "float16"},
         {"values": np.ones(767, np.float32)},
@@ -113,9 +163,31 @@ def test_the_unchanged_call_is_valid():
     ],
     ids=lambda changes: next(iter(changes)),
 )
-def test_the_binding_refuses_a_job_that_does_not_fit(changes):
+def test_the_binding_refuses_bands_that_do_not_fit(changes):
     with pytest.raises(ValueError):
-        write(**changes)
+        write_bands(**changes)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"frame": bad} for bad in BAD_FRAMES),
+        *({"resize": bad} for bad in BAD_RESIZES),
+        {"first_row": 1},
+        {"first_row": -1},
+        {"out": pixels_of_four(rows=9)},
+        {"out": pixels_of_four(width=7)},
+        {"out": pixels_of_four()[:3]},
+        {"out": pixels_of_four()[::-1]},
+        {"out": pixels_of_four()[..., ::-1]},
+        {"out": np.zeros((4, 8, 8), np.uint8)},
+        {"out": np.zeros((3, 8, 8), np.float32)},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_the_binding_refuses_rows_that_do_not_fit(changes):
+    with pytest.raises(ValueError):
+        write_rows(**changes)
 
 
 @pytest.mark.parametrize(

@@ -101,8 +101,8 @@ void round_to_levels(const float* __restrict in, Index n, float* __restrict out)
     const float shifted = in[i] + 12582912.f;
     int32_t bits;
     std::memcpy(&bits, &shifted, 4);
-    const int32_t level = static_cast<int32_t>(static_cast<uint32_t>(bits) - 0x4B400000u);
-    out[i] = static_cast<float>(level < 0 ? 0 : level > 255 ? 255 : level);
+    constexpr int32_t kZero = 0x4B400000, kTop = kZero + 255;
+    out[i] = static_cast<float>((bits < kZero ? kZero : bits > kTop ? kTop : bits) - kZero);
   }
 }
 
