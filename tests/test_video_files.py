@@ -1,0 +1,303 @@
+"""Video files against upstream's reader: the same frames and metadata, decoded late and less."""
+
+import base64
+import dataclasses
+import io
+import re
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import Video2, upstream
+from transformers import video_processing_utils, video_utils
+from videos import av, needs_decoder, served, with_bytes, write_video
+
+from hf_fastpatch import once
+from hf_fastpatch.processors import video_files as reading
+from hf_fastpatch.processors.video_files import read_video
+from hf_fastpatch.sources import h264, video_files
+
+pytestmark = needs_decoder
+fetch_videos = upstream(Video2).fetch_videos
+decoders = video_files.torchcodec_decoders()
+CAN_SKIP = hasattr(decoders, "VideoPacketDecoder")
+
+
+def every(step, first=0):
+    return lambda metadata: np.arange(first, metadata.total_num_frames, step)
+
+
+@pytest.fixture(scope="module")
+def movie(tmp_path_factory):
+    return write_video(tmp_path_factory.mktemp("videos") / "a movie.mp4")
+
+
+@pytest.fixture
+def plain_decodes(monkeypatch):
+    """How many frames each `get_frames_at` was asked for. Tiny files now skip too."""
+    counts, decode = [], decoders.VideoDecoder.get_frames_at
+
+    def spy(self, indices):
+        counts.append(len(indices))
+        return decode(self, indices)
+
+    monkeypatch.setattr(decoders.VideoDecoder, "get_frames_at", spy)
+    monkeypatch.setattr(video_files, "_SKIPPING_FROM_PIXELS", 0)
+    return counts
+
+
+def loaded(frames):
+    pictures = [frame.load() for frame in frames]
+    assert [(3, *frame.size) for frame in frames] == [p.shape for p in pictures]
+    return torch.stack(pictures)
+
+
+def assert_as_upstream(source, sampler, path=None, streams=True):
+    frames, metadata = read_video(fetch_videos, source, sampler)
+    assert all(frame.in_order == streams for frame in frames)
+    video = loaded(frames)
+    expected, expected_metadata = fetch_videos(path or source, sample_indices_fn=sampler)
+    assert torch.equal(video, expected)
+    assert repr(dataclasses.asdict(metadata)) == repr(dataclasses.asdict(expected_metadata))
+
+
+def ways_of_reading(path, plain_decodes, samplers):
+    """Compares with upstream, and says whether each reading skipped or was plain, or failed."""
+    ways = set()
+    for sampler in samplers:
+        try:
+            expected, _ = fetch_videos(path, sample_indices_fn=sampler)
+        except RuntimeError:
+            with pytest.raises(RuntimeError, match=re.escape(path)):
+                loaded(read_video(fetch_videos, path, sampler)[0])
+            ways.add("failed")
+            continue
+        plain_decodes.clear()
+        assert torch.equal(loaded(read_video(fetch_videos, path, sampler)[0]), expected)
+        assert set(plain_decodes) <= {1}
+        ways.add("plain" if plain_decodes else "skipped")
+    return ways
+
+
+def times_as_stored(packets):
+    """As a raw stream is given, when it is copied into a container."""
+    for index, packet in enumerate(packets):
+        packet.pts = packet.dts = index
+    return packets
+
+
+def times_without_pyramid(packets):
+    """As FFmpeg guesses them for an AVI file: right, but for the order among B-frames."""
+    for first in range(1, len(packets) - 3, 4):
+        times = sorted(packet.pts for packet in packets[first + 1 : first + 4])
+        for packet, time in zip(packets[first + 1 : first + 4], times, strict=True):
+            packet.pts = time
+    return packets
+
+
+SKIPPED = {
+    "default.mp4": {},
+    "default.mov": {},
+    "default.mkv": {},
+    "default.flv": {},
+    "audio-first.mp4": {"audio": True},
+    "fragments.mp4": {"muxer": {"movflags": "frag_keyframe+empty_moov"}},
+    "negative-offsets.mp4": {"muxer": {"movflags": "negative_cts_offsets"}},
+    "no-edit-list.mp4": {"muxer": {"use_editlist": "0"}},
+    "hidden-start.mp4": {"time": lambda i: i - 7},
+    "hidden-group.mp4": {"time": lambda i: i - 23},
+    "late-start.mp4": {"time": lambda i: i + 30},
+    "uneven.mp4": {"time": lambda i: 3 * i + i % 3 + 40 * (i > 30)},
+    "uneven.mkv": {"time": lambda i: 3 * i + i % 3 + 40 * (i > 30)},
+    "one-b.mp4": {"x264": "bframes=1"},
+    "sixteen-b.mp4": {"x264": "bframes=16:ref=16"},
+    "no-pyramid.mp4": {"x264": "b-pyramid=none"},
+    "strict-pyramid.mp4": {"x264": "b-pyramid=strict"},
+    "temporal-direct.mp4": {"x264": "direct=temporal:weightp=2"},
+    "cavlc-main.mp4": {"x264": "cabac=0:8x8dct=0"},
+    "slices.mp4": {"x264": "slices=3:aud=1"},
+    "repeated-headers.mp4": {"x264": "repeat-headers=1"},
+    "short-groups.mp4": {"x264": "keyint=9"},
+    "one-long-group.mp4": {"x264": "keyint=500", "count": 150},
+    "full-range.mp4": {"x264": "fullrange=on:colormatrix=bt709"},
+    "bt2020.mp4": {"x264": "colormatrix=bt2020nc:sar=4/3", "size": (46, 70)},
+    "cropped.mp4": {"size": (38, 50)},
+}
+PLAIN = {
+    "no-b.mp4": {"x264": "bframes=0"},
+    "intra.mp4": {"x264": "keyint=1"},
+    "open-groups.mp4": {"x264": "open-gop=1"},
+    "refresh.mp4": {"x264": "intra-refresh=1"},
+    "interlaced.mp4": {"x264": "interlaced=1"},
+    "annotated.mp4": {"x264": "pic-struct=1"},
+    "ten-bit.mp4": {"pixels": "yuv420p10le"},
+    "444.mp4": {"pixels": "yuv444p"},
+    "grey.mp4": {"pixels": "gray"},
+    "turned-90.mp4": {"rotation": 90},
+    "turned-180.mp4": {"rotation": 180},
+    "turned-270.mov": {"rotation": -90, "size": (38, 50)},
+    "times-as-stored.mp4": {"edit": times_as_stored},
+    "times-without-pyramid.mp4": {"edit": times_without_pyramid, "x264": "keyint=99", "count": 49},
+    "lost-reference.mp4": {"edit": lambda packets: packets[:5] + packets[6:]},
+    "annex-b.ts": {},
+    "no-times.avi": {},
+    "hevc.mp4": {"codec": "libx265", "options": {"x265-params": "log-level=0:keyint=20:pools=1"}},
+    "vp9.webm": {"codec": "libvpx-vp9", "options": {"deadline": "realtime", "cpu-used": "8"}},
+    "mpeg4.mp4": {"codec": "mpeg4", "options": {"bf": "2"}},
+    "mpeg2.mkv": {"codec": "mpeg2video", "options": {"bf": "2"}},
+    "mjpeg.avi": {"codec": "mjpeg", "pixels": "yuvj420p"},
+    "lossless.mkv": {"codec": "ffv1", "pixels": "yuva420p"},
+    "animated.gif": {"codec": "gif", "pixels": "rgb8"},
+}
+
+
+@pytest.mark.parametrize("name", [*SKIPPED, *PLAIN])
+def test_every_kind_of_file(tmp_path, plain_decodes, name):
+    path = write_video(tmp_path / name, **{**SKIPPED, **PLAIN}[name])
+    samplers = [every(3), every(3, 1), every(5, 2), every(14, 10), lambda metadata: [7, 7, 22]]
+    ways = ways_of_reading(path, plain_decodes, samplers)
+    if name in ("annex-b.ts", "no-times.avi"):
+        ways.discard("failed")  # upstream cannot reach its last frames
+    assert ways == {"skipped" if name in SKIPPED and CAN_SKIP else "plain"}
+
+
+@pytest.mark.parametrize("name", ["a.flv", "a.mkv", "a.mp4"])
+def test_keyframes_so_close_that_a_seek_may_overshoot(tmp_path, plain_decodes, name):
+    path = write_video(tmp_path / name, "keyint=3:min-keyint=1:bframes=3")
+    assert ways_of_reading(path, plain_decodes, [every(3, 2), every(15, 14)])
+
+
+def test_a_change_of_size_fails_as_upstream_does_or_gives_its_frames(tmp_path, plain_decodes):
+    with av.open(write_video(tmp_path / "b.h264", "repeat-headers=1", size=(32, 32))) as other:
+        smaller = [bytes(packet) for packet in other.demux()]
+
+    def splice(packets):
+        return packets[:20] + list(map(with_bytes, packets[20:], smaller[20:]))
+
+    path = write_video(tmp_path / "a.mp4", edit=splice)
+    assert ways_of_reading(path, plain_decodes, [every(5)]) == {"failed"}
+    assert ways_of_reading(path, plain_decodes, [lambda metadata: [3, 12]]) == {"plain"}
+
+
+@pytest.mark.skipif(not CAN_SKIP, reason="needs torchcodec 1.0")
+def test_only_the_packets_that_matter_are_decoded(movie, plain_decodes, monkeypatch):
+    times, decode = [], decoders.VideoPacketDecoder.decode
+    spy = lambda self, packet: times.append(packet.pts // 1024) or decode(self, packet)  # noqa: E731
+    monkeypatch.setattr(decoders.VideoPacketDecoder, "decode", spy)
+    assert_as_upstream(movie, lambda metadata: [7, 42])
+    assert times == [0, 4, 2, 8, 6, 7, 40, 44, 42]
+
+
+@pytest.mark.skipif(not CAN_SKIP, reason="needs torchcodec 1.0")
+def test_doubt_halfway_hands_over_to_the_plain_decoder(movie, plain_decodes, monkeypatch):
+    sparsely = video_files.decode_sparsely
+
+    def doubting(*args):
+        yield next(sparsely(*args))
+        raise h264.Doubt
+
+    monkeypatch.setattr(video_files, "decode_sparsely", doubting)
+    assert ways_of_reading(movie, plain_decodes, [every(7)]) == {"plain"}
+
+
+def test_the_strict_switch_decodes_what_upstream_decodes(movie, plain_decodes, monkeypatch):
+    monkeypatch.setenv("HF_FASTPATCH_STRICT", "1")
+    assert ways_of_reading(movie, plain_decodes, [every(7)]) == {"plain"}
+
+
+def test_nothing_is_decoded_until_it_is_loaded(movie, plain_decodes):
+    frames, _ = read_video(fetch_videos, movie, every(1))
+    assert (len(frames), frames[0].size, plain_decodes) == (48, (48, 64), [])
+    first = weakref.ref(frames[0].load())
+    frames[1].load()
+    assert plain_decodes == [1, 1] and first() is None
+
+
+@pytest.mark.parametrize("step", [1, 5])
+def test_frames_load_in_any_order(movie, plain_decodes, step):
+    frames, _ = read_video(fetch_videos, movie, every(step))
+    expected, _ = fetch_videos(movie, sample_indices_fn=every(step))
+    for position in (3, 3, 1, -1, -1, 0, 2):
+        assert torch.equal(frames[position].load(), expected[position])
+
+
+def test_any_sampler(movie):
+    assert_as_upstream(movie, None)
+    assert_as_upstream(movie, lambda metadata: torch.tensor([0, 0, 9, 47], dtype=torch.int32))
+    assert_as_upstream(movie, lambda metadata: [30, 2, -1], streams=False)
+    with pytest.raises(IndexError, match=r"a movie\.mp4"):
+        read_video(fetch_videos, movie, lambda metadata: [48])
+    with pytest.raises(TypeError, match="unexpected keyword"):
+        read_video(fetch_videos, movie, lambda: [0])
+
+
+def test_every_way_of_naming_a_file(movie, plain_decodes):
+    data = Path(movie).read_bytes()
+    uri = "data:video/mp4;base64," + base64.b64encode(data).decode()
+    names = [Path(movie), Path(movie).as_uri(), f"file://{movie}", {"path": movie, "bytes": None}]
+    for source in [*names, data, io.BytesIO(data), uri, {"bytes": data, "path": "a.mp4"}]:
+        assert_as_upstream(source, every(5), movie)
+    assert (1 not in plain_decodes) == CAN_SKIP
+    assert_as_upstream(data, None, movie)
+
+
+def test_a_url(movie):
+    with served(Path(movie).parent) as url:
+        assert_as_upstream(f"{url}/a%20movie.mp4", every(5))
+
+
+def test_a_subclass_keeps_its_own_reader(movie):
+    class WithPyAV(Video2._upstream):
+        def fetch_videos(self, path, sample_indices_fn):
+            return video_utils.load_video(path, backend="pyav", sample_indices_fn=sample_indices_fn)
+
+    frames, metadata = read_video(WithPyAV().fetch_videos, movie, every(5))
+    expected, _ = WithPyAV().fetch_videos(movie, every(5))
+    assert metadata.video_backend == "pyav"
+    assert np.array_equal([frame.load() for frame in frames], expected.transpose(0, 3, 1, 2))
+
+
+def test_a_later_reader_that_touches_the_pixels_still_runs(movie, monkeypatch):
+    def reader(path, sample_indices_fn):
+        from torchcodec.decoders import VideoDecoder
+
+        return VideoDecoder(path).get_frames_at([0, 1]).data.flip(1), video_utils.VideoMetadata(2)
+
+    monkeypatch.setitem(video_utils.VIDEO_DECODERS, "torchcodec", reader)
+    monkeypatch.setattr(once, "_said", set())
+    with pytest.warns(UserWarning, match="decoded whole"):
+        assert_as_upstream(movie, None, streams=False)
+
+
+@pytest.mark.parametrize("spell", [str, Path, lambda path: path.as_uri()])
+def test_a_missing_file_is_named(tmp_path, spell):
+    with pytest.raises(TypeError, match=r"no video file .*gone\.mp4") as caught:
+        read_video(fetch_videos, spell(tmp_path / "gone.mp4"), None)
+    assert isinstance(caught.value, FileNotFoundError)
+
+
+def test_a_file_that_is_no_video_is_named(movie, tmp_path):
+    (path := tmp_path / "cut.mp4").write_bytes(Path(movie).read_bytes()[:2000])
+    with pytest.raises(Exception) as theirs:
+        fetch_videos(str(path))
+    with pytest.raises(theirs.type, match=r"cut\.mp4.*whole"):
+        read_video(fetch_videos, path, None)
+
+
+@pytest.mark.filterwarnings("ignore:.*torchcodec")
+def test_with_no_decoder_the_error_names_it(movie, monkeypatch):
+    monkeypatch.setattr(reading, "torchcodec_decoders", lambda: None)
+    for probe in ("is_torchcodec_available", "is_torchcodec_usable"):
+        monkeypatch.setattr(video_processing_utils, probe, lambda **_: False, raising=False)
+    advice = r"torchcodec is missing.*hf-fastpatch\[video\]"
+    with pytest.raises(ImportError, match=advice):
+        read_video(fetch_videos, Path(movie).read_bytes(), None)
+    try:
+        fetch_videos(movie)
+    except (AttributeError, ImportError) as error:
+        with pytest.raises(type(error), match=r"a movie\.mp4: " + advice):
+            read_video(fetch_videos, movie, None)
+    else:  # torchvision still decodes
+        assert_as_upstream(movie, every(5), streams=False)

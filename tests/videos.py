@@ -1,0 +1,86 @@
+"""Tiny video files, made at test time."""
+
+import threading
+from contextlib import contextmanager
+from fractions import Fraction
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import picture
+
+from hf_fastpatch.sources.video_files import torchcodec_decoders
+
+av = pytest.importorskip("av")
+needs_decoder = pytest.mark.skipif(not torchcodec_decoders(), reason="needs torchcodec and FFmpeg")
+RATE = 12
+
+
+def moving(count, height, width):
+    scene = np.asarray(picture(12, 30).resize((width + 2 * count, height + count), Image.BICUBIC))
+    return [scene[i : i + height, 2 * i : 2 * i + width].copy() for i in range(count)]
+
+
+def write_video(
+    path,
+    x264="",
+    codec="libx264",
+    count=48,
+    size=(48, 64),
+    pixels="yuv420p",
+    rotation=0,
+    time=lambda index: index,
+    edit=lambda packets: packets,
+    audio=False,
+    muxer=None,
+    options=None,
+):
+    """`time` gives each frame's time in twelfths of a second; `edit` may change the packets."""
+    if codec not in av.codecs_available:
+        pytest.skip(f"this build of PyAV has no {codec}")
+    if codec == "libx264":
+        options = {"x264-params": f"b-adapt=0:scenecut=0:keyint=20:threads=1:{x264}".strip(":")}
+    with av.open(str(path), "w", options=muxer) as container:
+        sound = container.add_stream("aac", rate=8000) if audio else None
+        stream = container.add_stream(codec, rate=RATE, options=options)
+        (stream.height, stream.width), stream.pix_fmt = size, pixels
+        if rotation:
+            stream.set_display_rotation(rotation)
+        container.start_encoding()
+        packets = []
+        for index, array in enumerate(moving(count, *size)):
+            frame = av.VideoFrame.from_ndarray(array)
+            frame.pts, frame.time_base = time(index), Fraction(1, RATE)
+            packets += stream.encode(frame)
+        container.mux(edit(packets + stream.encode()))
+        if sound:
+            samples = np.zeros((1, 8000 * count // RATE), np.float32)
+            silence = av.AudioFrame.from_ndarray(samples, "fltp", "mono")
+            silence.sample_rate, silence.pts = 8000, 0
+            container.mux(sound.encode(silence) + sound.encode())
+    return str(path)
+
+
+def with_bytes(packet, data):
+    changed = av.Packet(data)
+    for name in ("stream", "time_base", "pts", "dts", "is_keyframe"):
+        setattr(changed, name, getattr(packet, name))
+    return changed
+
+
+@contextmanager
+def served(folder):
+    """The folder's URL, on loopback."""
+    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), handler) as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
