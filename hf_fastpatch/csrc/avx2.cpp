@@ -29,8 +29,17 @@ FASTPATCH_INLINE void store(void* out, __m256i v) {
 struct Floats {
   using Vector = __m256;
   static constexpr int kLanes = 8;
+  static constexpr bool kStreams = true;
   static __m256 load(const float* in) { return _mm256_loadu_ps(in); }
   static void store(float* out, __m256 v) { _mm256_storeu_ps(out, v); }
+  static __m256 load_bytes(const uint8_t* in) {
+    return _mm256_cvtepi32_ps(
+        _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(in))));
+  }
+  static void stream(float* out, __m256 v) { _mm256_stream_ps(out, v); }
+  static void stream_first(float* out, __m256 v, Index) {
+    _mm_stream_ps(out, _mm256_castps256_ps128(v));
+  }
   static __m256 all(float value) { return _mm256_set1_ps(value); }
   static __m256 add(__m256 a, __m256 b) { return _mm256_add_ps(a, b); }
   static __m256 sub(__m256 a, __m256 b) { return _mm256_sub_ps(a, b); }
@@ -97,17 +106,51 @@ void deinterleave(const uint8_t* pixels, int pixel_bytes, Index n, uint8_t* cons
   deinterleave_tail(pixels, pixel_bytes, stop, n, planes);
 }
 
-// Each half of a vector is one line's block, so two vectors cover the four lines.
-template <int Digits, int Steps>
+Blocks arrange(const Taps& taps) { return word_blocks(taps, 8); }
+
+FASTPATCH_INLINE __m256i pack(const __m256i* v) {
+  return _mm256_packus_epi16(_mm256_packs_epi32(v[0], v[1]), _mm256_packs_epi32(v[2], v[3]));
+}
+
+// Writes the eight sums of each line as pixels.
+FASTPATCH_INLINE void store_eights(__m256i* sums, __m256i precision, uint8_t* const* out, Index x) {
+  for (int r = 0; r < kLines; ++r) sums[r] = _mm256_srav_epi32(sums[r], precision);
+  const __m256i pixels = pack(sums);
+  const __m128i left = _mm256_castsi256_si128(pixels), right = _mm256_extracti128_si256(pixels, 1);
+  const __m128i pairs[2] = {_mm_unpacklo_epi32(left, right), _mm_unpackhi_epi32(left, right)};
+  for (int r = 0; r < kLines; ++r) {
+    const __m128i pair = pairs[r / 2];
+    _mm_storel_epi64(reinterpret_cast<__m128i*>(out[r] + x),
+                     r % 2 ? _mm_unpackhi_epi64(pair, pair) : pair);
+  }
+}
+
+// The same for four pixels, each of which is shared by two neighbouring sums.
+FASTPATCH_INLINE void store_fours(__m256i* sums, __m256i precision, uint8_t* const* out, Index x) {
+  const __m256i words =
+      _mm256_packs_epi32(_mm256_srav_epi32(_mm256_hadd_epi32(sums[0], sums[1]), precision),
+                         _mm256_srav_epi32(_mm256_hadd_epi32(sums[2], sums[3]), precision));
+  const __m256i halves = _mm256_packus_epi16(words, words);
+  const __m128i pixels =
+      _mm_unpacklo_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+  const int lines[kLines] = {_mm_cvtsi128_si32(pixels), _mm_extract_epi32(pixels, 1),
+                             _mm_extract_epi32(pixels, 2), _mm_extract_epi32(pixels, 3)};
+  for (int r = 0; r < kLines; ++r) std::memcpy(out[r] + x, lines + r, 4);
+}
+
+template <int Digits, int Split, int Steps>
 void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
                        uint8_t* const* out_lines, const Ahead& ahead) {
   const uint8_t* const in[kLines] = {in_lines[0], in_lines[1], in_lines[2], in_lines[3]};
   uint8_t* const out[kLines] = {out_lines[0], out_lines[1], out_lines[2], out_lines[3]};
-  const __m256i half = _mm256_set1_epi32(1 << (blocks.precision - 1));
-  const __m256i precision = _mm256_set1_epi32(blocks.precision);
-  const Index count = blocks.count, steps = Steps ? Steps : blocks.steps,
-              split = Steps ? 1 : blocks.split;
-  const Index per_block = 4 / split, ahead_step = ahead.bytes / count + 1;
+  const Index count = blocks.count, steps = Steps ? Steps : blocks.steps;
+  const int split = Split ? Split : blocks.split;
+  // One lane of each output starts at a half, for rounding.
+  int32_t halves[8] = {};
+  for (int lane = 0; lane < 8; lane += split) halves[lane] = 1 << (blocks.precision - 1);
+  const __m256i half = load(halves), precision = _mm256_set1_epi32(blocks.precision);
+  const __m256i evens = _mm256_setr_epi32(0, 2, 4, 6, 0, 0, 0, 0), zero = _mm256_setzero_si256();
+  const Index per_block = 8 / split, ahead_step = ahead.bytes / count + 1;
   const int32_t* const bases = blocks.base.data();
   const uint8_t* const shuffles = blocks.shuffle.data();
   const int16_t* weights = blocks.words.data();
@@ -116,50 +159,47 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
     for (; fetched < (block + 1) * ahead_step; fetched += 64) {
       for (uintptr_t line : ahead.line) prefetch(line + fetched);
     }
-    const __m256i shuffle[2] = {load_twice(shuffles + 32 * block),
-                                load_twice(shuffles + 32 * block + 16)};
-    __m256i sums[Digits][2];
-    for (int d = 0; d < Digits; ++d) sums[d][0] = sums[d][1] = _mm256_setzero_si256();
+    const __m256i shuffle = load(shuffles + 32 * block);
+    __m256i sums[2][kLines] = {{half, half, half, half}, {zero, zero, zero, zero}};
     Index x = bases[block];
-    for (Index step = 0; step < steps; ++step, x += 4 * split, weights += 16 * Digits) {
-      for (int v = 0; v < 2; ++v) {
-        const __m256i window = load_halves(in[v] + x, in[v + 2] + x);
-        const __m256i a = _mm256_shuffle_epi8(window, shuffle[0]);
-        const __m256i b = _mm256_shuffle_epi8(window, shuffle[1]);
+    for (Index step = 0; step < steps; ++step, x += 2 * split, weights += 16 * Digits) {
+      for (int r = 0; r < kLines; ++r) {
+        const __m256i pairs = _mm256_shuffle_epi8(load_twice(in[r] + x), shuffle);
         for (int d = 0; d < Digits; ++d) {
-          sums[d][v] = _mm256_add_epi32(
-              sums[d][v], _mm256_add_epi32(_mm256_madd_epi16(a, load_twice(weights + 16 * d)),
-                                           _mm256_madd_epi16(b, load_twice(weights + 16 * d + 8))));
+          sums[d][r] =
+              _mm256_add_epi32(sums[d][r], _mm256_madd_epi16(pairs, load(weights + 16 * d)));
         }
       }
     }
-    __m256i totals[2];
-    for (int v = 0; v < 2; ++v) {
-      __m256i total = sums[0][v];
-      if constexpr (Digits == 2) total = _mm256_add_epi32(total, _mm256_slli_epi32(sums[1][v], 16));
-      if (split > 1) total = _mm256_hadd_epi32(total, total);
-      if (split > 2) total = _mm256_hadd_epi32(total, total);
-      totals[v] = _mm256_srav_epi32(_mm256_add_epi32(total, half), precision);
+    for (int r = 0; r < kLines; ++r) {
+      __m256i& sum = sums[0][r];
+      if (Digits == 2) sum = _mm256_add_epi32(sum, _mm256_slli_epi32(sums[1][r], 16));
+      for (int parts = split; parts > 2; parts /= 2) {
+        sum = _mm256_permutevar8x32_epi32(_mm256_add_epi32(sum, _mm256_srli_epi64(sum, 32)), evens);
+      }
     }
-    const __m256i words = _mm256_packs_epi32(totals[0], totals[1]);
-    const __m128i pixels =
-        _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-    const int lines[kLines] = {_mm_cvtsi128_si32(pixels), _mm_extract_epi32(pixels, 1),
-                               _mm_extract_epi32(pixels, 2), _mm_extract_epi32(pixels, 3)};
-    for (int r = 0; r < kLines; ++r) std::memcpy(out[r] + block * per_block, lines + r, 4);
+    if (split == 1) {
+      store_eights(sums[0], precision, out, block * per_block);
+    } else {
+      store_fours(sums[0], precision, out, block * per_block);
+    }
   }
 }
 
-// Downscales of up to four times have their steps unrolled; Steps = 0 takes any.
+// Downscales of up to four times have their steps unrolled; 0 takes any split or number of steps.
 template <int Digits>
-constexpr decltype(&horizontal_blocks<Digits, 0>) kHorizontal[] = {
-    horizontal_blocks<Digits, 0>, horizontal_blocks<Digits, 1>, horizontal_blocks<Digits, 2>,
-    horizontal_blocks<Digits, 3>, horizontal_blocks<Digits, 4>};
+auto horizontal_for(const Blocks& blocks) {
+  if (blocks.split == 1 && blocks.steps == 2) return horizontal_blocks<Digits, 1, 2>;
+  if (blocks.split == 1 && blocks.steps == 3) return horizontal_blocks<Digits, 1, 3>;
+  if (blocks.split == 1 && blocks.steps == 4) return horizontal_blocks<Digits, 1, 4>;
+  if (blocks.split == 2 && blocks.steps == 3) return horizontal_blocks<Digits, 2, 3>;
+  if (blocks.split == 2 && blocks.steps == 4) return horizontal_blocks<Digits, 2, 4>;
+  return horizontal_blocks<Digits, 0, 0>;
+}
 
 void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
                 const Ahead& ahead) {
-  const Index steps = blocks.split == 1 && blocks.steps <= 4 ? blocks.steps : 0;
-  (blocks.digits == 1 ? kHorizontal<1> : kHorizontal<2>)[steps](blocks, in, out, ahead);
+  (blocks.digits == 1 ? horizontal_for<1> : horizontal_for<2>)(blocks)(blocks, in, out, ahead);
 }
 
 template <int Digits, int Pairs>
@@ -185,8 +225,7 @@ void vertical_pairs(const Column column, Index n, uint8_t* __restrict out) {
       if (Digits == 2) sums[0][j] = _mm256_add_epi32(sums[0][j], _mm256_slli_epi32(sums[1][j], 16));
       sums[0][j] = _mm256_srav_epi32(sums[0][j], precision);
     }
-    store(out + x, _mm256_packus_epi16(_mm256_packs_epi32(sums[0][0], sums[0][1]),
-                                       _mm256_packs_epi32(sums[0][2], sums[0][3])));
+    store(out + x, pack(sums[0]));
   }
 }
 
@@ -210,7 +249,7 @@ void fence() { _mm_sfence(); }
 
 Kernels own_kernels() {
   Kernels kernels = generic_kernels("avx2");
-  kernels.arrange = word_blocks;
+  kernels.arrange = arrange;
   kernels.deinterleave = deinterleave;
   kernels.horizontal = horizontal;
   kernels.vertical = vertical;

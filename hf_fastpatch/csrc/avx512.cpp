@@ -13,8 +13,19 @@ namespace {
 struct Floats {
   using Vector = __m512;
   static constexpr int kLanes = 16;
+  static constexpr bool kStreams = true;
   static __m512 load(const float* in) { return _mm512_loadu_ps(in); }
   static void store(float* out, __m512 v) { _mm512_storeu_ps(out, v); }
+  static __m512 load_bytes(const uint8_t* in) {
+    return _mm512_cvtepi32_ps(
+        _mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(in))));
+  }
+  static void stream(float* out, __m512 v) { _mm512_stream_ps(out, v); }
+  static void stream_first(float* out, __m512 v, Index n) {
+    _mm_stream_ps(out, _mm512_castps512_ps128(v));
+    if (n > 4) _mm_stream_ps(out + 4, _mm512_extractf32x4_ps(v, 1));
+    if (n > 8) _mm_stream_ps(out + 8, _mm512_extractf32x4_ps(v, 2));
+  }
   static __m512 all(float value) { return _mm512_set1_ps(value); }
   static __m512 add(__m512 a, __m512 b) { return _mm512_add_ps(a, b); }
   static __m512 sub(__m512 a, __m512 b) { return _mm512_sub_ps(a, b); }

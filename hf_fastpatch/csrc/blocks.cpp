@@ -6,6 +6,11 @@
 namespace fastpatch {
 namespace {
 
+// What one step of a kernel takes in.
+struct Shape {
+  int lanes, taps_per_lane, window_bytes;
+};
+
 // Taps without the zero weights at their ends, which often saves a whole step.
 struct Span {
   Index start, count;
@@ -23,8 +28,8 @@ std::vector<Span> trimmed(const Taps& taps) {
   return spans;
 }
 
-bool fit_windows(const std::vector<Span>& spans, int lanes, Blocks& blocks) {
-  const Index outputs = static_cast<Index>(spans.size()), per_block = lanes / blocks.split;
+bool fit_windows(const std::vector<Span>& spans, Shape shape, Blocks& blocks) {
+  const Index outputs = static_cast<Index>(spans.size()), per_block = shape.lanes / blocks.split;
   blocks.base.clear();
   for (Index first = 0; first < outputs; first += per_block) {
     Index low = spans[first].start, high = low;
@@ -32,92 +37,96 @@ bool fit_windows(const std::vector<Span>& spans, int lanes, Blocks& blocks) {
       low = std::min(low, spans[i].start);
       high = std::max(high, spans[i].start);
     }
-    if (high - low + 4 * blocks.split > 4 * lanes) return false;
+    if (high - low + shape.taps_per_lane * blocks.split > shape.window_bytes) return false;
     blocks.base.push_back(static_cast<int32_t>(low));
   }
   return true;
 }
 
-Blocks shape_blocks(const Taps& taps, const std::vector<Span>& spans, int lanes) {
+Blocks shape_blocks(const Taps& taps, const std::vector<Span>& spans, Shape shape) {
   Blocks blocks;
   blocks.precision = taps.precision;
-  while (!fit_windows(spans, lanes, blocks)) blocks.split *= 2;
+  while (!fit_windows(spans, shape, blocks)) blocks.split *= 2;
   Index most = 1;
   for (const Span& span : spans) most = std::max(most, span.count);
-  const Index stride = 4 * blocks.split;
+  const Index stride = shape.taps_per_lane * blocks.split;
   blocks.count = static_cast<Index>(blocks.base.size());
   blocks.steps = (most + stride - 1) / stride;
   blocks.reach = *std::max_element(blocks.base.begin(), blocks.base.end()) +
-                 (blocks.steps - 1) * stride + 4 * lanes;
+                 (blocks.steps - 1) * stride + shape.window_bytes;
   return blocks;
 }
 
-// Calls place(block, lane, offset in the window, step, four weights) for every lane and step.
-template <class Place>
-void for_each_quad(const std::vector<Span>& spans, const Blocks& blocks, int lanes, Place place) {
-  Index block = 0;
-  int lane = 0;
-  for (const Span& span : spans) {
-    for (int part = 0; part < blocks.split; ++part, ++lane) {
-      const int offset = static_cast<int>(span.start - blocks.base[block]) + 4 * part;
-      for (Index step = 0; step < blocks.steps; ++step) {
-        const Index first = 4 * (step * blocks.split + part);
-        int32_t quad[4];
-        for (int k = 0; k < 4; ++k) quad[k] = first + k < span.count ? span.weight[first + k] : 0;
-        place(block, lane, offset, step, quad);
+// Fills in the shuffles, and calls place(row, weights) with the weights of each step of each block.
+template <int TapsPerLane, class Place>
+void for_each_step(const std::vector<Span>& spans, int lanes, Blocks& blocks, Place place) {
+  const Index outputs = static_cast<Index>(spans.size()), steps = blocks.steps;
+  const int split = blocks.split, per_block = lanes / split, per_step = TapsPerLane * lanes;
+  // Each lane's bytes are spread over its 32 bits. 0x80 selects the zeros between them.
+  blocks.shuffle.assign(blocks.count * 4 * lanes, 0x80);
+  uint8_t* shuffle = blocks.shuffle.data();
+  std::vector<int32_t> weights(steps * per_step);
+  for (Index block = 0; block < blocks.count; ++block) {
+    const Index base = blocks.base[block];
+    for (int lane = 0, i = 0; i < per_block; ++i) {
+      const Index output = block * per_block + i;
+      const Span span = output < outputs ? spans[output] : Span{base, 0, nullptr};
+      for (int part = 0; part < split; ++part, ++lane, shuffle += 4) {
+        Index tap = TapsPerLane * part;
+        for (int k = 0; k < TapsPerLane; ++k) {
+          shuffle[k * 4 / TapsPerLane] = static_cast<uint8_t>(span.start - base + tap + k);
+        }
+        for (Index step = 0; step < steps; ++step, tap += TapsPerLane * split) {
+          int32_t* const own = &weights[step * per_step + TapsPerLane * lane];
+          for (int k = 0; k < TapsPerLane; ++k)
+            own[k] = tap + k < span.count ? span.weight[tap + k] : 0;
+        }
       }
     }
-    if (lane == lanes) lane = 0, ++block;
+    for (Index step = 0; step < steps; ++step)
+      place(block * steps + step, &weights[step * per_step]);
   }
 }
 
 }  // namespace
 
 bool weights_within(const Taps& taps, int32_t low, int32_t high) {
-  bool inside = true;
-  for (int32_t weight : taps.weight) inside &= (weight >= low) & (weight <= high);
-  return inside;
+  int outside = 0;
+  for (int32_t weight : taps.weight) outside |= (weight < low) | (weight > high);
+  return !outside;
 }
 
 Blocks byte_blocks(const Taps& taps) {
   const std::vector<Span> spans = trimmed(taps);
-  Blocks blocks = shape_blocks(taps, spans, 16);
+  Blocks blocks = shape_blocks(taps, spans, {16, 4, 64});
   // Two signed bytes span -32896..32639, so torch's largest weights fit only when negated.
   const int digits = blocks.digits = weights_within(taps, -32639, 32896) ? 2 : 3;
-  const Index steps = blocks.steps;
-  blocks.shuffle.resize(blocks.count * 64);
-  blocks.bytes.resize(blocks.count * steps * digits * 64);
-  uint8_t* const shuffle = blocks.shuffle.data();
+  blocks.bytes.resize(blocks.count * blocks.steps * digits * 64);
   int8_t* const bytes = blocks.bytes.data();
-  for_each_quad(spans, blocks, 16, [=](Index block, int lane, int offset, Index step, int32_t* w) {
-    int8_t* out = bytes + (block * steps + step) * digits * 64 + 4 * lane;
-    for (int k = 0; k < 4; ++k) {
-      shuffle[block * 64 + 4 * lane + k] = static_cast<uint8_t>(offset + k);
-      // Adding 128 to every digit makes them plain bytes of one number.
-      const uint32_t biased = static_cast<uint32_t>(0x808080 - w[k]) ^ 0x808080u;
-      for (int d = 0; d < digits; ++d) out[d * 64 + k] = static_cast<int8_t>(biased >> (8 * d));
+  for_each_step<4>(spans, 16, blocks, [=](Index row, const int32_t* weights) {
+    for (int d = 0; d < digits; ++d) {
+      int8_t* __restrict const out = bytes + (row * digits + d) * 64;
+      for (int i = 0; i < 64; ++i) {
+        // Adding 128 to every digit makes them plain bytes of one number.
+        const uint32_t biased = static_cast<uint32_t>(0x808080 - weights[i]) ^ 0x808080u;
+        out[i] = static_cast<int8_t>(biased >> (8 * d));
+      }
     }
   });
   return blocks;
 }
 
-Blocks word_blocks(const Taps& taps) {
+Blocks word_blocks(const Taps& taps, int lanes) {
   const std::vector<Span> spans = trimmed(taps);
-  Blocks blocks = shape_blocks(taps, spans, 4);
+  Blocks blocks = shape_blocks(taps, spans, {lanes, 2, 16});
   const int digits = blocks.digits = weights_within(taps, INT16_MIN, INT16_MAX) ? 1 : 2;
-  const Index steps = blocks.steps;
-  blocks.shuffle.assign(blocks.count * 32, 0x80);  // 0x80 selects zero, which widens to 16 bits
-  blocks.words.resize(blocks.count * steps * digits * 16);
-  uint8_t* const shuffle = blocks.shuffle.data();
+  const int per_step = 2 * lanes;
+  blocks.words.resize(blocks.count * blocks.steps * digits * per_step);
   int16_t* const words = blocks.words.data();
-  for_each_quad(spans, blocks, 4, [=](Index block, int lane, int offset, Index step, int32_t* w) {
-    int16_t* out = words + (block * steps + step) * digits * 16;
-    for (int k = 0; k < 4; ++k) {
-      const int word = k / 2 * 8 + 2 * lane + k % 2;
-      shuffle[block * 32 + 2 * word] = static_cast<uint8_t>(offset + k);
-      out[word] = low_word(w[k]);
-      if (digits == 2) out[16 + word] = high_word(w[k]);
-    }
+  for_each_step<2>(spans, lanes, blocks, [=](Index row, const int32_t* weights) {
+    int16_t* const out = words + row * digits * per_step;
+    std::transform(weights, weights + per_step, out, low_word);
+    if (digits == 2) std::transform(weights, weights + per_step, out + per_step, high_word);
   });
   return blocks;
 }

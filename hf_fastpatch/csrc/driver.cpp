@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
+#include "finisher.h"
 #include "resizer.h"
 #include "scratch.h"
 
@@ -33,6 +35,9 @@ class Writer {
         end_(job.out + patch_bytes * patches) {}
 
   uint8_t* next_patch() const { return direct() ? out_ : buffer_[0] + held_; }
+
+  // For a caller that streams every patch by itself.
+  uint8_t* claim_patch() { return std::exchange(out_, out_ + patch_bytes_); }
 
   void commit() {
     Index done = patch_bytes_;
@@ -85,18 +90,6 @@ void gather(const T* in, Index stride, Index side, T* out) {
   }
 }
 
-void fill_tables(const BandJob& job, ValueTable* tables) {
-  const int bytes = bytes_of(job.element);
-  for (int c = 0; c < 3; ++c) {
-    ValueTable& table = tables[c];
-    std::memcpy(table.elements, static_cast<const uint8_t*>(job.values) + c * 256 * bytes,
-                256 * bytes);
-    for (int b = 0; b < bytes; ++b) {
-      for (int key = 0; key < 256; ++key) table.planes[b][key] = table.elements[key * bytes + b];
-    }
-  }
-}
-
 template <class T>
 class Bands {
  public:
@@ -111,12 +104,11 @@ class Bands {
         patch_(3, frames_ * area_),
         planes_(3, job.channels_last ? area_ * element_bytes_ : 0),
         writer_(job, 3 * job.temporal * area_ * element_bytes_,
-                (job.stop_band - job.first_band) * job.merge * (job.canvas_width / job.patch)) {
-    if constexpr (sizeof(T) == 4) {
-      std::memcpy(affine_, job.values, sizeof affine_);
-    } else if (job.element != Element::u8) {
-      fill_tables(job, tables_);
-    }
+                (job.stop_band - job.first_band) * job.merge * (job.canvas_width / job.patch)),
+        finishers_{{job, 0}, {job, 1}, {job, 2}} {
+    streams_planes_ = job.streaming && kernels_.stream && !job.channels_last && area_ % 4 == 0 &&
+                      reinterpret_cast<uintptr_t>(job.out) % 16 == 0;
+    for (const Finisher& finisher : finishers_) streams_planes_ &= finisher.streams();
     for (const Frame& frame : job.frames) resizers_.emplace_back(job.resize, frame);
   }
 
@@ -125,7 +117,8 @@ class Bands {
       fill(band);
       for (Index left = 0; left < job_.canvas_width; left += block_) {
         for (Index y = 0; y < block_; y += job_.patch) {
-          for (Index x = left; x < left + block_; x += job_.patch) write_patch(y, x);
+          for (Index x = left; x < left + block_; x += job_.patch)
+            streams_planes_ ? stream_patch(y, x) : write_patch(y, x);
         }
       }
     }
@@ -148,6 +141,23 @@ class Bands {
     }
   }
 
+  // Works each plane out on its way to memory, which is the slower of the two.
+  void stream_patch(Index y, Index x) {
+    for (int c = 0; c < 3; ++c) gather_frames(c, y, x, patch_[c]);
+    uint8_t* out = writer_.claim_patch();
+    for (int c = 0; c < 3; ++c) {
+      for (Index t = 0; t < job_.temporal; ++t, out += area_ * element_bytes_) {
+        finishers_[c].write(patch_[c] + std::min(t, frames_ - 1) * area_, area_, out, true);
+      }
+    }
+  }
+
+  void gather_frames(int c, Index y, Index x, T* out) const {
+    for (Index f = 0; f < frames_; ++f) {
+      gather(line(c, f, y) + x, band_.stride(), job_.patch, out + f * area_);
+    }
+  }
+
   void write_patch(Index y, Index x) {
     const Index area_bytes = area_ * element_bytes_;
     uint8_t* const patch = writer_.next_patch();
@@ -155,19 +165,12 @@ class Bands {
     const Index plane_stride = job_.channels_last ? planes_.stride() : job_.temporal * area_bytes;
     const bool unchanged = job_.element == Element::u8;
     for (int c = 0; c < 3; ++c) {
-      T* const packed =
-          unchanged ? reinterpret_cast<T*>(first_plane + c * plane_stride) : patch_[c];
-      for (Index f = 0; f < frames_; ++f) {
-        gather(line(c, f, y) + x, band_.stride(), job_.patch, packed + f * area_);
-      }
+      gather_frames(c, y, x,
+                    unchanged ? reinterpret_cast<T*>(first_plane + c * plane_stride) : patch_[c]);
     }
     for (int c = 0; c < 3; ++c) {
       uint8_t* const plane = first_plane + c * plane_stride;
-      if constexpr (sizeof(T) == 4) {
-        kernels_.float_finish(patch_[c], frames_ * area_, affine_[c], job_.element, plane);
-      } else if (!unchanged) {
-        kernels_.look_up(patch_[c], frames_ * area_, tables_[c], element_bytes_, plane);
-      }
+      if (!unchanged) finishers_[c].write(patch_[c], frames_ * area_, plane, false);
       for (Index t = frames_; t < job_.temporal; ++t) {
         std::memcpy(plane + t * area_bytes, plane + (t - 1) * area_bytes, area_bytes);
       }
@@ -186,9 +189,9 @@ class Bands {
   Lines<T> band_, patch_;
   Lines<uint8_t> planes_;
   Writer writer_;
+  const Finisher finishers_[3];
+  bool streams_planes_;
   std::vector<Resizer<T>> resizers_;
-  ValueTable tables_[3];
-  Affine affine_[3];
 };
 
 template <class T>

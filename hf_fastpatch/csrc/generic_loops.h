@@ -178,20 +178,58 @@ void float_vertical(const Taps& taps, Index row, const float* const* rows, Index
   }
 }
 
-void float_finish(const float* in, Index n, const Affine& affine, Element element, uint8_t* out) {
-  const FloatVector scale = Floats::all(affine.scale), mean = Floats::all(affine.mean),
-                    deviation = Floats::all(affine.deviation);
-  for (Index i = 0; i < n; i += kLanes) {
-    const FloatVector value =
-        Floats::div(Floats::sub(Floats::mul(Floats::load(in + i), scale), mean), deviation);
-    if (element == Element::f32) {
-      Floats::store(reinterpret_cast<float*>(out) + i, value);
-    } else if (element == Element::f16) {
-      Floats::store_f16(out + 2 * i, value);
-    } else {
-      Floats::store_bf16(out + 2 * i, value);
+// Writes make(i), the vector of floats from i on, for all i < n.
+template <class Floats, class Make>
+FASTPATCH_INLINE void write_floats(const Make make, Index n, uint8_t* bytes, bool streaming) {
+  float* const out = reinterpret_cast<float*>(bytes);
+  if constexpr (Floats::kStreams) {
+    if (streaming) {
+      const Index to_aligned = (0 - reinterpret_cast<uintptr_t>(out)) / 4 % kLanes;
+      Index i = to_aligned < n ? to_aligned : n;
+      if (i) Floats::stream_first(out, make(0), i);
+      for (; i + kLanes <= n; i += kLanes) Floats::stream(out + i, make(i));
+      if (i < n) Floats::stream_first(out + i, make(i), n - i);
+      return;
     }
   }
+  for (Index i = 0; i < n; i += kLanes) Floats::store(out + i, make(i));
+}
+
+struct Finished {
+  const float* in;
+  FloatVector scale, mean, deviation;
+  FloatVector operator()(Index i) const {
+    return Floats::div(Floats::sub(Floats::mul(Floats::load(in + i), scale), mean), deviation);
+  }
+};
+
+void float_finish(const float* in, Index n, const Affine& affine, Element element, uint8_t* out,
+                  bool streaming) {
+  const Finished finished{in, Floats::all(affine.scale), Floats::all(affine.mean),
+                          Floats::all(affine.deviation)};
+  if (element == Element::f32) return write_floats<Floats>(finished, n, out, streaming);
+  for (Index i = 0; i < n; i += kLanes) {
+    if (element == Element::f16) {
+      Floats::store_f16(out + 2 * i, finished(i));
+    } else {
+      Floats::store_bf16(out + 2 * i, finished(i));
+    }
+  }
+}
+
+struct Evaluated {
+  const uint8_t* in;
+  FloatVector mean, high, low;
+  FloatVector operator()(Index i) const {
+    const FloatVector centred = Floats::sub(Floats::load_bytes(in + i), mean);
+    return Floats::fma(centred, high, Floats::mul(centred, low));
+  }
+};
+
+void evaluate(const uint8_t* in, Index n, const Formula& formula, uint8_t* out, bool streaming) {
+  write_floats<Floats>(
+      Evaluated{in, Floats::all(formula.mean), Floats::all(formula.high), Floats::all(formula.low)},
+      n, out, streaming);
 }
 
 // The generic loops. An instruction set adds its own to these.
@@ -210,5 +248,6 @@ Kernels generic_kernels(const char* name) {
   kernels.float_horizontal = float_horizontal;
   kernels.float_vertical = float_vertical;
   kernels.float_finish = float_finish;
+  kernels.evaluate = kLanes > 1 ? evaluate : nullptr;
   return kernels;
 }

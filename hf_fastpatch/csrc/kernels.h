@@ -36,8 +36,8 @@ struct Taps {
 bool weights_within(const Taps& taps, int32_t low, int32_t high);
 
 // Horizontal integer taps, rearranged for byte shuffles. A block is one vector of 32-bit lanes. At
-// each step, every lane picks four neighbouring bytes out of one loaded window. `split` lanes share
-// an output, which keeps a block's bytes inside the window however strong the downscale.
+// each step, every lane picks a few neighbouring bytes out of one loaded window. `split` lanes
+// share an output, which keeps a block's bytes inside the window however strong the downscale.
 struct Blocks {
   Index count = 0, steps = 0;
   Index reach = 0;  // bytes that may be read from the start of a line
@@ -45,12 +45,12 @@ struct Blocks {
   std::vector<int32_t> base;
   std::vector<uint8_t> shuffle;  // [block][byte]
   std::vector<int8_t> bytes;     // [block][step][digit][byte]: negated weights in base 256
-  std::vector<int16_t> words;    // [block][step][digit][pair][8]: weights in base 65536
+  std::vector<int16_t> words;    // [block][step][digit][word]: weights in base 65536
 };
 
-// 16 lanes with 8-bit digits, or 4 lanes with 16-bit digits.
+// Four bytes a lane out of 64, with 8-bit digits; or two bytes out of 16, with 16-bit digits.
 Blocks byte_blocks(const Taps& taps);
-Blocks word_blocks(const Taps& taps);
+Blocks word_blocks(const Taps& taps, int lanes);
 
 // One output row of the vertical integer pass. Rows come in pairs, the last maybe with weight 0.
 struct Column {
@@ -78,6 +78,11 @@ struct Ahead {
 struct ValueTable {
   alignas(64) uint8_t elements[256 * 4];
   alignas(64) uint8_t planes[4][256];
+};
+
+// (x - mean) * (high + low): a division by 1 / (high + low), at the price of two products.
+struct Formula {
+  float mean, high, low;
 };
 
 // (x * scale - mean) / deviation, each step rounded to float32.
@@ -120,7 +125,11 @@ struct Kernels {
   void (*float_horizontal)(const Taps&, const float* const* in, float* const* out, float* tile,
                            Index ahead);
   void (*float_vertical)(const Taps&, Index row, const float* const* rows, Index n, float* out);
-  void (*float_finish)(const float* in, Index n, const Affine&, Element, uint8_t* out);
+  // `streaming` is for float32 alone, and needs `out` and its length to be multiples of 16 bytes.
+  void (*float_finish)(const float* in, Index n, const Affine&, Element, uint8_t* out,
+                       bool streaming);
+  // Stands in for a look-up of float32, and is null where that is no gain.
+  void (*evaluate)(const uint8_t* in, Index n, const Formula&, uint8_t* out, bool streaming);
 
   const Moves& moves_of(Index element_bytes) const { return moves[element_bytes / 2]; }
 };

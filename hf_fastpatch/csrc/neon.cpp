@@ -16,8 +16,12 @@ namespace {
 struct Floats {
   using Vector = float32x4_t;
   static constexpr int kLanes = 4;
+  static constexpr bool kStreams = false;
   static Vector load(const float* in) { return vld1q_f32(in); }
   static void store(float* out, Vector v) { vst1q_f32(out, v); }
+  static Vector load_bytes(const uint8_t* in) {
+    return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vld1_u8(in)))));
+  }
   static Vector all(float value) { return vdupq_n_f32(value); }
   static Vector add(Vector a, Vector b) { return vaddq_f32(a, b); }
   static Vector sub(Vector a, Vector b) { return vsubq_f32(a, b); }
@@ -69,28 +73,26 @@ uint8x16_t to_pixels(const int32x4_t* sums, int precision) {
                      vqmovun_s16(vcombine_s16(words[2], words[3])));
 }
 
+Blocks arrange(const Taps& taps) { return word_blocks(taps, 4); }
+
 template <int Digits>
 void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out) {
   const Index steps = blocks.steps, split = blocks.split, per_block = 4 / split;
   const int16_t* weights = blocks.words.data();
   for (Index block = 0; block < blocks.count; ++block) {
-    const uint8x16_t shuffle[2] = {vld1q_u8(&blocks.shuffle[32 * block]),
-                                   vld1q_u8(&blocks.shuffle[32 * block + 16])};
+    const uint8x16_t shuffle = vld1q_u8(&blocks.shuffle[16 * block]);
     int32x4_t low[Digits][kLines], high[Digits][kLines];
     for (int d = 0; d < Digits; ++d) {
       for (int r = 0; r < kLines; ++r) low[d][r] = high[d][r] = vdupq_n_s32(0);
     }
     Index x = blocks.base[block];
-    for (Index step = 0; step < steps; ++step, x += 4 * split, weights += 16 * Digits) {
+    for (Index step = 0; step < steps; ++step, x += 2 * split, weights += 8 * Digits) {
       for (int r = 0; r < kLines; ++r) {
-        const uint8x16_t window = vld1q_u8(in[r] + x);
-        for (int pair = 0; pair < 2; ++pair) {
-          const int16x8_t words = vreinterpretq_s16_u8(vqtbl1q_u8(window, shuffle[pair]));
-          for (int d = 0; d < Digits; ++d) {
-            const int16x8_t weight = vld1q_s16(weights + 16 * d + 8 * pair);
-            low[d][r] = vmlal_s16(low[d][r], vget_low_s16(words), vget_low_s16(weight));
-            high[d][r] = vmlal_high_s16(high[d][r], words, weight);
-          }
+        const int16x8_t words = vreinterpretq_s16_u8(vqtbl1q_u8(vld1q_u8(in[r] + x), shuffle));
+        for (int d = 0; d < Digits; ++d) {
+          const int16x8_t weight = vld1q_s16(weights + 8 * d);
+          low[d][r] = vmlal_s16(low[d][r], vget_low_s16(words), vget_low_s16(weight));
+          high[d][r] = vmlal_high_s16(high[d][r], words, weight);
         }
       }
     }
@@ -145,7 +147,7 @@ void vertical(const Column& column, Index n, uint8_t* out) {
 
 Kernels own_kernels() {
   Kernels kernels = generic_kernels("neon");
-  kernels.arrange = word_blocks;
+  kernels.arrange = arrange;
   kernels.deinterleave = deinterleave;
   kernels.horizontal = horizontal;
   kernels.vertical = vertical;

@@ -23,8 +23,10 @@ uint32_t round_off(uint32_t bits, int shift) {
 struct Floats {
   using Vector = float;
   static constexpr int kLanes = 1;
+  static constexpr bool kStreams = false;
   static float load(const float* in) { return *in; }
   static void store(float* out, float value) { *out = value; }
+  static float load_bytes(const uint8_t* in) { return *in; }
   static float all(float value) { return value; }
   static float add(float a, float b) { return a + b; }
   static float sub(float a, float b) { return a - b; }

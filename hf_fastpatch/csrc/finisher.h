@@ -1,0 +1,82 @@
+// Turns one channel's resized pixels into output elements.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <optional>
+
+#include "driver.h"
+
+namespace fastpatch {
+
+// Arithmetic beats a look-up. Most tables hold (x - mean) / deviation, so this reads those two off
+// the table, and keeps a formula only if the kernel then gives every entry to the bit.
+inline std::optional<Formula> formula_for(const Kernels& kernels, const uint8_t* elements) {
+  float table[256], given[256];
+  std::memcpy(table, elements, sizeof table);
+  uint8_t keys[256 + kSlack] = {};
+  std::iota(keys, keys + 256, uint8_t{0});
+  int smallest = 0;
+  for (int x = 0; x < 256; ++x) {
+    if (std::fabs(table[x]) < std::fabs(table[smallest])) smallest = x;
+  }
+  const float estimate = 255 / (table[255] - table[0]);
+  for (int ulps : {0, 1, -1, 2, -2, 3, -3}) {
+    const float deviation = estimate + ulps * (std::nextafter(estimate, 2 * estimate) - estimate);
+    const float high = 1 / deviation;
+    const Formula formula{smallest - table[smallest] * deviation, high,
+                          std::fma(-high, deviation, 1.f) / deviation};
+    kernels.evaluate(keys, 256, formula, reinterpret_cast<uint8_t*>(given), false);
+    if (std::memcmp(given, table, sizeof table) == 0) return formula;
+  }
+  return std::nullopt;
+}
+
+class Finisher {
+ public:
+  Finisher(const BandJob& job, int channel)
+      : kernels_(*job.resize.kernels),
+        element_(job.element),
+        floats_(job.resize.in_floats(job.frames[0])) {
+    const auto* const values = static_cast<const uint8_t*>(job.values);
+    if (floats_) {
+      std::memcpy(&affine_, values + channel * sizeof affine_, sizeof affine_);
+    } else if (element_ != Element::u8) {
+      read_table(values + channel * 256 * bytes_of(element_));
+    }
+  }
+
+  // Whether it can write past the caches by itself.
+  bool streams() const { return element_ == Element::f32 && (floats_ || formula_); }
+
+  void write(const float* in, Index n, uint8_t* out, bool streaming) const {
+    kernels_.float_finish(in, n, affine_, element_, out, streaming);
+  }
+
+  void write(const uint8_t* in, Index n, uint8_t* out, bool streaming) const {
+    if (formula_) return kernels_.evaluate(in, n, *formula_, out, streaming);
+    kernels_.look_up(in, n, table_, bytes_of(element_), out);
+  }
+
+ private:
+  void read_table(const uint8_t* elements) {
+    if (element_ == Element::f32 && kernels_.evaluate) formula_ = formula_for(kernels_, elements);
+    if (formula_) return;
+    const int bytes = bytes_of(element_);
+    std::memcpy(table_.elements, elements, 256 * bytes);
+    for (int b = 0; b < bytes; ++b) {
+      for (int key = 0; key < 256; ++key) table_.planes[b][key] = elements[key * bytes + b];
+    }
+  }
+
+  const Kernels& kernels_;
+  const Element element_;
+  const bool floats_;
+  Affine affine_;
+  std::optional<Formula> formula_;
+  ValueTable table_;
+};
+
+}  // namespace fastpatch
