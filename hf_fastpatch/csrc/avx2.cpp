@@ -150,15 +150,13 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
   for (int lane = 0; lane < 8; lane += split) halves[lane] = 1 << (blocks.precision - 1);
   const __m256i half = load(halves), precision = _mm256_set1_epi32(blocks.precision);
   const __m256i evens = _mm256_setr_epi32(0, 2, 4, 6, 0, 0, 0, 0), zero = _mm256_setzero_si256();
-  const Index per_block = 8 / split, ahead_step = ahead.bytes / count + 1;
+  const Index per_block = 8 / split;
   const int32_t* const bases = blocks.base.data();
   const uint8_t* const shuffles = blocks.shuffle.data();
   const int16_t* weights = blocks.words.data();
-  Index fetched = 0;
+  NextLines next(ahead.line, kLines, ahead.bytes, count);
   for (Index block = 0; block < count; ++block) {
-    for (; fetched < (block + 1) * ahead_step; fetched += 64) {
-      for (uintptr_t line : ahead.line) prefetch(line + fetched);
-    }
+    next.step();
     const __m256i shuffle = load(shuffles + 32 * block);
     __m256i sums[2][kLines] = {{half, half, half, half}, {zero, zero, zero, zero}};
     Index x = bases[block];

@@ -123,15 +123,13 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
   const __m512i by_line = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
   const Index count = blocks.count, steps = Steps ? Steps : blocks.steps,
               split = Steps ? 1 : blocks.split;
-  const Index per_block = 16 / split, ahead_step = ahead.bytes / count + 1;
+  const Index per_block = 16 / split;
   const int32_t* const bases = blocks.base.data();
   const uint8_t* const shuffles = blocks.shuffle.data();
   const int8_t* weights = blocks.bytes.data();
-  Index fetched = 0;
+  NextLines next(ahead.line, kLines, ahead.bytes, count);
   for (Index block = 0; block < count; ++block) {
-    for (; fetched < (block + 1) * ahead_step; fetched += 64) {
-      for (uintptr_t line : ahead.line) prefetch(line + fetched);
-    }
+    next.step();
     const __m512i shuffle = load(shuffles + 64 * block);
     __m512i sums[Digits][kLines];
     for (int d = 0; d < Digits; ++d) {

@@ -90,7 +90,7 @@ void gather(const T* in, Index stride, Index side, T* out) {
   }
 }
 
-template <class T>
+template <class In, class T>
 class Bands {
  public:
   explicit Bands(const BandJob& job)
@@ -103,6 +103,7 @@ class Bands {
         band_(3 * frames_ * block_, job.canvas_width),
         patch_(3, frames_ * area_),
         planes_(3, job.channels_last ? area_ * element_bytes_ : 0),
+        sources_(frames_),
         writer_(job, 3 * job.temporal * area_ * element_bytes_,
                 (job.stop_band - job.first_band) * job.merge * (job.canvas_width / job.patch)),
         finishers_{{job, 0}, {job, 1}, {job, 2}} {
@@ -114,7 +115,9 @@ class Bands {
 
   void run() {
     for (Index band = job_.first_band; band < job_.stop_band; ++band) {
-      fill(band);
+      for (Index f = 0; f < frames_; ++f) {
+        if (!borrow(band, f)) fill(band, f);
+      }
       for (Index left = 0; left < job_.canvas_width; left += block_) {
         for (Index y = 0; y < block_; y += job_.patch) {
           for (Index x = left; x < left + block_; x += job_.patch)
@@ -126,19 +129,38 @@ class Bands {
   }
 
  private:
-  T* line(Index c, Index f, Index y) const { return band_[(c * frames_ + f) * block_ + y]; }
+  static constexpr Index kSize = sizeof(T);
 
-  void fill(Index band) {
+  // One frame's band.
+  struct Planes {
+    const T* first[3];
+    Index stride;
+    bool borrowed;
+  };
+
+  // Planes that need no resizing are read where they lie.
+  bool borrow(Index band, Index f) {
+    const Frame& frame = job_.frames[f];
+    const Index top = band * block_, reach = frame.width + (job_.patch % 16 ? 16 : 0);
+    if (frame.parts.size() > 1 || frame.width < job_.canvas_width || frame.height < top + block_ ||
+        !resizers_[f].find_in_place(top, top + block_ - 1, reach, sources_[f].first)) {
+      return false;
+    }
+    sources_[f].stride = frame.parts[0].row_stride / kSize, sources_[f].borrowed = true;
+    return true;
+  }
+
+  void fill(Index band, Index f) {
+    const auto line = [&](int c, Index y) { return band_[(3 * f + c) * block_ + y]; };
     const Index height = job_.resize.height(job_.frames[0]);
     const Index width = job_.resize.width(job_.frames[0]);
-    for (Index f = 0; f < frames_; ++f) {
-      for (Index y = 0; y < block_; ++y) {
-        T* const planes[3] = {line(0, f, y), line(1, f, y), line(2, f, y)};
-        const Index filled = band * block_ + y < height ? width : 0;
-        if (filled) resizers_[f].write_row(band * block_ + y, planes);
-        for (T* plane : planes) std::fill(plane + filled, plane + job_.canvas_width, T{});
-      }
+    for (Index y = 0; y < block_; ++y) {
+      T* const planes[3] = {line(0, y), line(1, y), line(2, y)};
+      const Index filled = band * block_ + y < height ? width : 0;
+      if (filled) resizers_[f].write_row(band * block_ + y, planes);
+      for (T* plane : planes) std::fill(plane + filled, plane + job_.canvas_width, T{});
     }
+    sources_[f] = {{line(0, 0), line(1, 0), line(2, 0)}, band_.stride(), false};
   }
 
   // Works each plane out on its way to memory, which is the slower of the two.
@@ -154,8 +176,21 @@ class Bands {
 
   void gather_frames(int c, Index y, Index x, T* out) const {
     for (Index f = 0; f < frames_; ++f) {
-      gather(line(c, f, y) + x, band_.stride(), job_.patch, out + f * area_);
+      const Planes& source = sources_[f];
+      const T* const first = source.first[c] + y * source.stride + x;
+      gather(first, source.stride, job_.patch, out + f * area_);
+      if (source.borrowed) prefetch_after(first, x, source.stride);
     }
+  }
+
+  // A band has more rows than the processor follows by itself. After their ends comes the next
+  // band.
+  void prefetch_after(const T* patch, Index x, Index stride) const {
+    constexpr Index kAhead = 128 / kSize;
+    const Index ahead =
+        kAhead + (x + kAhead < job_.canvas_width ? 0 : block_ * stride - job_.canvas_width);
+    for (Index y = 0; y < job_.patch; ++y)
+      prefetch(reinterpret_cast<uintptr_t>(patch) + (y * stride + ahead) * kSize);
   }
 
   void write_patch(Index y, Index x) {
@@ -188,17 +223,18 @@ class Bands {
   const int element_bytes_;
   Lines<T> band_, patch_;
   Lines<uint8_t> planes_;
+  std::vector<Planes> sources_;
   Writer writer_;
   const Finisher finishers_[3];
   bool streams_planes_;
-  std::vector<Resizer<T>> resizers_;
+  std::vector<Resizer<In, T>> resizers_;
 };
 
-template <class T>
+template <class In, class T>
 void write_rows(const RowJob& job) {
   const Kernels& kernels = *job.resize.kernels;
   const Index width = job.resize.width(job.frame);
-  Resizer<T> resizer(job.resize, job.frame);
+  Resizer<In, T> resizer(job.resize, job.frame);
   const Lines<T> row(3, width);
   T* const planes[3] = {row[0], row[1], row[2]};
   for (Index y = job.first_row; y < job.stop_row; ++y) {
@@ -225,12 +261,15 @@ Axis::Axis(Taps checked_taps, const Kernels* kernels)
       wide(!weights_within(taps, INT16_MIN, INT16_MAX)) {}
 
 void run(const BandJob& job) {
-  if (job.resize.in_floats(job.frames[0])) return Bands<float>(job).run();
-  Bands<uint8_t>(job).run();
+  if (job.frames[0].floats) return Bands<float, float>(job).run();
+  if (job.resize.divisor != 0) return Bands<uint8_t, float>(job).run();
+  Bands<uint8_t, uint8_t>(job).run();
 }
 
 void run(const RowJob& job) {
-  (job.resize.in_floats(job.frame) ? write_rows<float> : write_rows<uint8_t>)(job);
+  if (job.frame.floats) return write_rows<float, float>(job);
+  if (job.resize.divisor != 0) return write_rows<uint8_t, float>(job);
+  write_rows<uint8_t, uint8_t>(job);
 }
 
 }  // namespace fastpatch

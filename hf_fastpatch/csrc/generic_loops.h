@@ -111,7 +111,8 @@ constexpr int kLanes = Floats::kLanes;
 
 // N weighted sums in torch's order; tap k of sum j is at lines(k) + j * kLanes.
 template <int N, class Lines>
-FASTPATCH_INLINE void weighted_sums(const Taps& taps, Index i, Lines lines, FloatVector* sums) {
+FASTPATCH_INLINE void weighted_sums(const Taps& taps, Index i, Lines lines, FloatVector* out) {
+  FloatVector sums[N];
   const float* weights = &taps.float_weight[i * taps.width];
   const Index fused_from = taps.fused_from[i], count = taps.count[i];
   for (int j = 0; j < N; ++j) {
@@ -130,11 +131,12 @@ FASTPATCH_INLINE void weighted_sums(const Taps& taps, Index i, Lines lines, Floa
       sums[j] = Floats::fma(Floats::load(lines(k) + j * kLanes), weight, sums[j]);
     }
   }
+  for (int j = 0; j < N; ++j) out[j] = sums[j];
 }
 
 struct TileColumns {
   const float* first;
-  const float* operator()(Index k) const { return first + k * kLanes; }
+  const float* operator()(Index k) const { return first + k * 3 * kLanes; }
 };
 
 struct RingRows {
@@ -143,38 +145,98 @@ struct RingRows {
   const float* operator()(Index k) const { return rows[k] + x; }
 };
 
+// Prefetches the lines of the next call from front to back, a share at each step: a burst would
+// stall the arithmetic.
+class NextLines {
+ public:
+  NextLines(const uintptr_t* lines, int count, Index bytes, Index steps)
+      : line_(lines),
+        last_(lines + count - 1),
+        bytes_(bytes),
+        share_(count * (bytes + 63) / steps),
+        next_(*lines),
+        stop_(next_ + bytes) {}
+
+  FASTPATCH_INLINE void step() {
+    for (due_ += share_; due_ >= 128; due_ -= 128, next_ += 128) {
+      if (next_ >= stop_ && line_ != last_) next_ = *++line_, stop_ = next_ + bytes_;
+      prefetch(next_), prefetch(next_ + 64);
+    }
+  }
+
+ private:
+  const uintptr_t *line_, *const last_;
+  const Index bytes_, share_;
+  uintptr_t next_, stop_;
+  Index due_ = 0;
+};
+
+// These make a vector of each column from `left` to `right` of one channel's lines.
+FASTPATCH_INLINE void to_columns(const float* const* in, Index left, Index right, float,
+                                 float* tile, NextLines& next) {
+  for (Index x = left; x < right; x += kLanes) {
+    FloatVector square[kLanes];
+    for (int r = 0; r < kLanes; ++r) square[r] = Floats::load(in[3 * r] + x);
+    Floats::transpose(square);
+    for (int r = 0; r < kLanes; ++r, tile += 3 * kLanes) Floats::store(tile, square[r]);
+    next.step();
+  }
+}
+
+FASTPATCH_INLINE void to_columns(const uint8_t* const* in, Index left, Index right, float divisor,
+                                 float* tile, NextLines&) {
+  constexpr Index kCount = kLanes * kTurnBytes;
+  for (Index x = left; x < right; x += kTurnBytes) {
+    alignas(64) uint8_t bytes[2][kCount + 64];
+    for (int r = 0; r < kLanes; ++r)
+      std::memcpy(bytes[0] + r * kTurnBytes, in[3 * r] + x, kTurnBytes);
+    int last = 0;
+    for (int lines = kLanes; lines > 1; lines /= 2, last ^= 1)
+      perfect_shuffle<kCount>(bytes[last], bytes[last ^ 1]);
+    for (Index i = 0; i < kTurnBytes && x + i < right; ++i, tile += 3 * kLanes) {
+      const FloatVector column = Floats::load_bytes(bytes[last] + i * kLanes);
+      Floats::store(tile, divisor == 1 ? column : Floats::div(column, Floats::all(divisor)));
+    }
+  }
+}
+
 // The order of a sum differs from one output to the next, so a vector runs down kLanes lines
 // instead of along one: transpose a tile, sum, and transpose back.
-void float_horizontal(const Taps& taps, const float* const* in, float* const* out, float* tile,
-                      Index ahead) {
-  FloatVector square[kLanes];
+template <class In>
+void float_horizontal(const Taps& taps, const In* const* in, const FloatPass& pass) {
+  float *const *const out = pass.out, *const tile = pass.tile;
+  uintptr_t lines[3 * kLanes];
+  for (int i = 0; i < 3 * kLanes; ++i) lines[i] = pass.ahead[i / kLanes].line[i % kLanes];
+  NextLines next(lines, 3 * kLanes, pass.ahead->bytes,
+                 taps.outputs + (sizeof(In) == 4 ? 3 * taps.inputs / kLanes : 0));
   for (Index first = 0; first < taps.outputs; first += kFloatTile) {
     const Index stop = first + kFloatTile < taps.outputs ? first + kFloatTile : taps.outputs;
-    const Index left = taps.start[first], right = taps.start[stop - 1] + taps.count[stop - 1];
-    for (Index x = left; x < right; x += kLanes) {
-      for (int r = 0; r < kLanes; ++r) {
-        square[r] = Floats::load(in[r] + x);
-        prefetch(reinterpret_cast<uintptr_t>(in[r] + x) + ahead);
-      }
-      Floats::transpose(square);
-      for (int r = 0; r < kLanes; ++r) Floats::store(tile + (x - left + r) * kLanes, square[r]);
-    }
+    const Index left = taps.start[first] / kLanes * kLanes,
+                right = taps.start[stop - 1] + taps.count[stop - 1];
+    for (int c = 0; c < 3; ++c)
+      to_columns(in + c, left, right, pass.divisor, tile + c * kLanes, next);
     for (Index x = first; x < stop; x += kLanes) {
+      FloatVector sums[kLanes][3];
       for (int r = 0; r < kLanes; ++r) {
         const Index i = x + r < stop ? x + r : stop - 1;
-        weighted_sums<1>(taps, i, TileColumns{tile + (taps.start[i] - left) * kLanes}, square + r);
+        weighted_sums<3>(taps, i, TileColumns{tile + (taps.start[i] - left) * 3 * kLanes}, sums[r]);
+        next.step();
       }
-      Floats::transpose(square);
-      for (int r = 0; r < kLanes; ++r) Floats::store(out[r] + x, square[r]);
+      for (int c = 0; c < 3; ++c) {
+        FloatVector square[kLanes];
+        for (int r = 0; r < kLanes; ++r) square[r] = sums[r][c];
+        Floats::transpose(square);
+        for (int r = 0; r < kLanes; ++r) Floats::store(out[3 * r + c] + x, square[r]);
+      }
     }
   }
 }
 
 void float_vertical(const Taps& taps, Index row, const float* const* rows, Index n, float* out) {
-  for (Index x = 0; x < n; x += 2 * kLanes) {
-    FloatVector sums[2];
-    weighted_sums<2>(taps, row, RingRows{rows, x}, sums);
-    for (int j = 0; j < 2; ++j) Floats::store(out + x + j * kLanes, sums[j]);
+  for (Index x = 0; x < n; x += 4 * kLanes) {
+    FloatVector sums[4];
+    weighted_sums<4>(taps, row, RingRows{rows, x}, sums);
+    for (int j = 0; j < 4; ++j) Floats::store(out + x + j * kLanes, sums[j]);
   }
 }
 
@@ -245,7 +307,8 @@ Kernels generic_kernels(const char* name) {
   kernels.widen = widen;
   kernels.round_to_levels = round_to_levels;
   kernels.float_lanes = kLanes;
-  kernels.float_horizontal = float_horizontal;
+  kernels.float_horizontal = float_horizontal<float>;
+  kernels.widening_horizontal = float_horizontal<uint8_t>;
   kernels.float_vertical = float_vertical;
   kernels.float_finish = float_finish;
   kernels.evaluate = kLanes > 1 ? evaluate : nullptr;

@@ -15,7 +15,7 @@ constexpr Index kSlack = 256;
 constexpr int kLines = 4;
 constexpr int kMaxFloatLanes = 16;
 // Outputs per transposed tile of the float horizontal pass; keeps the tile in L1.
-constexpr Index kFloatTile = 64;
+constexpr Index kFloatTile = 32;
 // A turned picture is read in tiles: this many of its stored lines, and a cache line of each.
 constexpr Index kTurnLines = 16, kTurnBytes = 64;
 
@@ -70,8 +70,15 @@ inline int16_t high_word(int32_t weight) {
 
 // Memory that the next call will read, to be prefetched between this call's blocks.
 struct Ahead {
-  uintptr_t line[kLines];
+  uintptr_t line[kMaxFloatLanes];
   Index bytes;
+};
+
+struct FloatPass {
+  float* const* out;
+  float* tile;
+  float divisor;
+  const Ahead* ahead;  // one for each channel
 };
 
 // One channel's output for each byte value, both as elements and as one table per byte of them.
@@ -121,9 +128,9 @@ struct Kernels {
   // Clamps to 0..255 and rounds to the nearest even whole number.
   void (*round_to_levels)(const float* in, Index n, float* out);
   int float_lanes;
-  // Prefetches `ahead` bytes on from whatever it reads.
-  void (*float_horizontal)(const Taps&, const float* const* in, float* const* out, float* tile,
-                           Index ahead);
+  // These resize float_lanes lines of each channel, given row by row. The second widens its bytes.
+  void (*float_horizontal)(const Taps&, const float* const* in, const FloatPass&);
+  void (*widening_horizontal)(const Taps&, const uint8_t* const* in, const FloatPass&);
   void (*float_vertical)(const Taps&, Index row, const float* const* rows, Index n, float* out);
   // `streaming` is for float32 alone, and needs `out` and its length to be multiples of 16 bytes.
   void (*float_finish)(const float* in, Index n, const Affine&, Element, uint8_t* out,

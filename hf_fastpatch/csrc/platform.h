@@ -51,8 +51,12 @@ bool cpu_has_avx512();
 
 namespace fastpatch {
 FASTPATCH_INLINE void prefetch([[maybe_unused]] uintptr_t address) {
-#ifdef FASTPATCH_X86
-  _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1);
+#ifdef __GNUC__
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  // Without this, GCC deletes calls to a function that does nothing but prefetch.
+  __asm__ volatile("");
+#elif defined(FASTPATCH_X86)
+  _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0);
 #endif
 }
 }  // namespace fastpatch

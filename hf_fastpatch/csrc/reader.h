@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <memory>
 
 #include "driver.h"
 #include "platform.h"
@@ -15,21 +14,13 @@ namespace fastpatch {
 template <class T>
 class Reader {
  public:
-  Reader(const Resize& resize, const Frame& frame)
-      : kernels_(*resize.kernels),
+  Reader(const Kernels& kernels, const Frame& frame)
+      : kernels_(kernels),
         frame_(frame),
-        divisor_(resize.divisor),
-        widens_(kSize == 4 && !frame.floats),
-        turned_(!widens_ && is_turned(frame.parts[0])),
-        turned_rows_(turned_ ? 3 * kTileRows : 0, frame.width),
-        bytes_(widens_ ? 3 : 0, frame.width) {
-    if (widens_) byte_reader_ = std::make_unique<Reader<uint8_t>>(resize, frame);
-  }
+        turned_(is_turned(frame.parts[0])),
+        turned_rows_(turned_ ? 3 * kTileRows : 0, frame.width) {}
 
   void read(Index y, T* const* planes) {
-    if constexpr (kSize == 4) {
-      if (widens_) return read_widened(y, planes);
-    }
     if (turned_) {
       if (y < tile_top_ || y >= tile_stop_) turn_rows_from(y);
       for (int c = 0; c < 3; ++c) {
@@ -44,12 +35,20 @@ class Reader {
     }
   }
 
+  // Finds a row that needs no copy. It stays in place until a row after `last` is read.
+  bool find_in_place(Index y, Index last, Index reach, const T** planes) const {
+    if (y < tile_top_ || last >= tile_stop_ || reach > turned_rows_.stride())
+      return find_in_frame(y, reach, planes);
+    for (int c = 0; c < 3; ++c) planes[c] = turned_rows_[c * kTileRows + y - tile_top_];
+    return true;
+  }
+
   // Planar rows need no copy where `reach` elements from their start stay inside their memory.
-  bool find_in_place(Index y, Index reach, const T** planes) const {
+  bool find_in_frame(Index y, Index reach, const T** planes) const {
     const Part& part = part_at(y);
     const Index last_row = std::max<Index>(0, (part.height - 1) * part.row_stride);
     const auto address = reinterpret_cast<uintptr_t>(part.data);
-    if (widens_ || frame_.blend || part.width != frame_.width || part.pixel_stride != kSize ||
+    if (frame_.blend || part.width != frame_.width || part.pixel_stride != kSize ||
         (address | part.row_stride | part.channel_stride) % kSize != 0 ||
         (y - part.top) * part.row_stride + reach * kSize > last_row + part.width * kSize) {
       return false;
@@ -60,19 +59,22 @@ class Reader {
     return true;
   }
 
-  // One channel's share of the memory of the kLines rows from y on.
-  Ahead ahead(Index y, int c) const {
+  // One channel's share of the memory of `count` rows from y on.
+  Ahead ahead(Index y, int count, int c) const {
     const Part& part = part_at(y);
-    const Index step = part.pixel_stride;
-    const bool planar = step == 1, packed = step == 3 || step == 4;
-    Ahead ahead{{}, planar ? part.width : packed ? part.width * step / 3 : 0};
-    for (int r = 0; r < kLines; ++r) {
-      ahead.line[r] = reinterpret_cast<uintptr_t>(part.data) +
-                      (y + r - part.top) * part.row_stride +
-                      c * (planar ? part.channel_stride : ahead.bytes);
-    }
+    const Index step = std::abs(part.pixel_stride);
+    const bool planar = step == kSize, packed = step == 3 * kSize || step == 4 * kSize;
+    Ahead ahead;
+    ahead.bytes = turned_ ? 0 : planar ? part.width * kSize : packed ? part.width * step / 3 : 0;
+    const uintptr_t first = reinterpret_cast<uintptr_t>(part.data) +
+                            std::min<Index>(0, part.width * part.pixel_stride) +
+                            c * (planar ? part.channel_stride : ahead.bytes);
+    for (int r = 0; r < count; ++r) ahead.line[r] = first + (y + r - part.top) * part.row_stride;
     return ahead;
   }
+
+ private:
+  static constexpr Index kSize = sizeof(T), kTileRows = kTurnBytes / kSize;
 
   // The first part that holds the row; past the end, the last part.
   const Part& part_at(Index y) const {
@@ -81,9 +83,6 @@ class Reader {
     }
     return frame_.parts.back();
   }
-
- private:
-  static constexpr Index kSize = sizeof(T), kTileRows = kTurnBytes / kSize;
 
   static bool holds(const Part& part, Index y) {
     return y >= part.top && y < part.top + part.height;
@@ -151,20 +150,35 @@ class Reader {
   void turn_rows_from(Index y) {
     const Part& first_part = part_at(y);
     tile_top_ = y, tile_stop_ = std::min(y + kTileRows, first_part.top + first_part.height);
+    const Index rows = tile_stop_ - y;
     alignas(64) T tiles[3][kTurnLines * kTileRows] = {};
     for (const Part& part : frame_.parts) {
       if (!holds(part, y)) continue;
+      // A whole tile that runs backwards is read forwards, and written from the bottom up.
+      const bool backwards = rows == kTileRows && part.row_stride < 0;
+      const bool whole_lines =
+          rows == kTileRows && std::abs(part.row_stride) == kSize && !frame_.blend;
       for (Index left = 0; left < part.width; left += kTurnLines) {
-        for (Index i = 0; i < std::min(kTurnLines, part.width - left); ++i) {
-          const uint8_t* const run = row_of(part, y) + (left + i) * part.pixel_stride;
+        const Index lines = std::min(kTurnLines, part.width - left);
+        for (Index i = 0; i < lines; ++i) {
+          const uint8_t* const run =
+              row_of(part, backwards ? y + rows - 1 : y) + (left + i) * part.pixel_stride;
           prefetch_run(part, reinterpret_cast<uintptr_t>(run) + kTurnLines * part.pixel_stride);
           T* const planes[3] = {tiles[0] + i * kTileRows, tiles[1] + i * kTileRows,
                                 tiles[2] + i * kTileRows};
-          read_run(run, part.channel_stride, part.row_stride, tile_stop_ - y, planes);
+          if (whole_lines) {
+            for (int c = 0; c < 3; ++c)
+              std::memcpy(planes[c], run + c * part.channel_stride, kTurnBytes);
+          } else {
+            read_run(run, part.channel_stride, backwards ? -part.row_stride : part.row_stride, rows,
+                     planes);
+          }
         }
         for (int c = 0; c < 3; ++c) {
-          kernels_.moves_of(kSize).turn(tiles[c], turned_rows_[c * kTileRows] + part.left + left,
-                                        turned_rows_.stride());
+          T* const first =
+              turned_rows_[c * kTileRows + (backwards ? rows - 1 : 0)] + part.left + left;
+          kernels_.moves_of(kSize).turn(tiles[c], first,
+                                        (backwards ? -1 : 1) * turned_rows_.stride());
         }
       }
     }
@@ -173,28 +187,17 @@ class Reader {
   // Runs lie a whole stored line apart, which is further than the processor looks ahead by itself.
   static void prefetch_run(const Part& part, uintptr_t run) {
     const Index bytes = std::min<Index>(kTileRows * std::abs(part.row_stride), 4 * kTurnBytes);
-    const uintptr_t low = part.row_stride < 0 ? run - bytes : run;
     const int planes = std::abs(part.channel_stride) > kSize ? 3 : 1;
     for (int c = 0; c < planes; ++c) {
-      for (Index i = 0; i <= bytes; i += 64) prefetch(low + c * part.channel_stride + i);
+      for (Index i = 0; i <= bytes; i += 64) prefetch(run + c * part.channel_stride + i);
     }
-  }
-
-  void read_widened(Index y, float* const* planes) {
-    uint8_t* const staged[3] = {bytes_[0], bytes_[1], bytes_[2]};
-    const uint8_t* bytes[3] = {staged[0], staged[1], staged[2]};
-    if (!byte_reader_->find_in_place(y, frame_.width, bytes)) byte_reader_->read(y, staged);
-    for (int c = 0; c < 3; ++c) kernels_.widen(bytes[c], frame_.width, divisor_, planes[c]);
   }
 
   const Kernels& kernels_;
   const Frame& frame_;
-  const float divisor_;
-  const bool widens_, turned_;
+  const bool turned_;
   Lines<T> turned_rows_;
   Index tile_top_ = 0, tile_stop_ = 0;
-  Lines<uint8_t> bytes_;
-  std::unique_ptr<Reader<uint8_t>> byte_reader_;
 };
 
 }  // namespace fastpatch

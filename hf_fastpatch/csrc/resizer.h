@@ -12,16 +12,47 @@
 
 namespace fastpatch {
 
+// A frame's rows of `In`, as rows of `T`: bytes may have to be widened to floats.
+template <class In, class T>
+class Rows : public Reader<In> {
+ public:
+  Rows(const Resize& resize, const Frame& frame)
+      : Reader<In>(*resize.kernels, frame),
+        resize_(resize),
+        width_(frame.width),
+        bytes_(kWidens ? 3 : 0, width_) {}
+
+  void copy(Index y, T* const* planes) {
+    if constexpr (kWidens) {
+      In* const staged[3] = {bytes_[0], bytes_[1], bytes_[2]};
+      const In* bytes[3] = {staged[0], staged[1], staged[2]};
+      if (!this->find_in_place(y, y, width_, bytes)) this->read(y, staged);
+      for (int c = 0; c < 3; ++c)
+        resize_.kernels->widen(bytes[c], width_, resize_.divisor, planes[c]);
+    } else {
+      this->read(y, planes);
+    }
+  }
+
+ private:
+  static constexpr bool kWidens = !std::is_same_v<In, T>;
+  const Resize& resize_;
+  const Index width_;
+  Lines<In> bytes_;
+};
+
 // The horizontal pass fills a ring of rows, which stays in the cache for the vertical pass.
-template <class T>
+template <class In, class T>
 class Passes {
  public:
   explicit Passes(const Resize& resize)
       : kernels_(*resize.kernels),
         horizontal_(*resize.horizontal),
         vertical_(*resize.vertical),
+        divisor_(resize.divisor),
         group_(kFloat ? kernels_.float_lanes : kLines),
-        reach_(kFloat ? horizontal_.taps.inputs + kMaxFloatLanes : horizontal_.blocks.reach),
+        reach_(kFloat ? horizontal_.taps.inputs + kTurnBytes / Index{sizeof(In)}
+                      : horizontal_.blocks.reach),
         ring_rows_(vertical_.taps.width + group_),
         staged_(3 * group_, std::max(horizontal_.taps.inputs, reach_)),
         ring_(3 * ring_rows_, horizontal_.taps.outputs),
@@ -30,7 +61,7 @@ class Passes {
         weights_(rows_.size()),
         words_(rows_.size()) {}
 
-  void write_row(Reader<T>& reader, Index y, T* const* planes) {
+  void write_row(Rows<In, T>& reader, Index y, T* const* planes) {
     const Taps& taps = vertical_.taps;
     const Index start = taps.start[y], count = taps.count[y], width = horizontal_.taps.outputs;
     next_ = std::max(next_, start);
@@ -59,7 +90,7 @@ class Passes {
       const Index last = std::min(first + kFloatTile, taps.outputs) - 1;
       widest = std::max<Index>(widest, taps.start[last] + taps.count[last] - taps.start[first]);
     }
-    return (widest + kMaxFloatLanes) * kMaxFloatLanes;
+    return 3 * (widest + 2 * kMaxFloatLanes) * kMaxFloatLanes;
   }
 
   void next_channel(Index count) {
@@ -80,52 +111,55 @@ class Passes {
             (count + 1) / 2, taps.precision,  vertical_.wide};
   }
 
-  void copy_row(Reader<T>& reader) {
+  void copy_row(Rows<In, T>& reader) {
     const Index slot = next_ % ring_rows_;
     T* const planes[3] = {ring_[3 * slot], ring_[3 * slot + 1], ring_[3 * slot + 2]};
-    reader.read(next_++, planes);
+    reader.copy(next_++, planes);
   }
 
-  void resize_group(Reader<T>& reader) {
-    const T* in[3][kMaxFloatLanes];
-    T* out[3][kMaxFloatLanes];
+  void resize_group(Reader<In>& reader) {
+    const In* in[3 * kMaxFloatLanes];
+    T* out[3 * kMaxFloatLanes];
+    const Index last = std::min(next_ + group_, vertical_.taps.inputs) - 1;
     Index slot = next_ % ring_rows_;
     for (int r = 0; r < group_; ++r, slot = slot + 1 == ring_rows_ ? 0 : slot + 1) {
-      const Index y = std::min(next_ + r, vertical_.taps.inputs - 1);
-      T* const staged[3] = {staged_[3 * r], staged_[3 * r + 1], staged_[3 * r + 2]};
-      const T* planes[3] = {staged[0], staged[1], staged[2]};
-      if (!reader.find_in_place(y, reach_, planes)) reader.read(y, staged);
-      for (int c = 0; c < 3; ++c) in[c][r] = planes[c], out[c][r] = ring_[3 * slot + c];
-    }
-    for (int c = 0; c < 3; ++c) {
-      if constexpr (kFloat) {
-        // The next call reads the next channel, or the first channel of the next group.
-        const Part& part = reader.part_at(next_);
-        const Index ahead =
-            c < 2 ? part.channel_stride : group_ * part.row_stride - 2 * part.channel_stride;
-        kernels_.float_horizontal(horizontal_.taps, in[c], out[c], tile_[0],
-                                  in[c][0] == staged_[c] ? 0 : ahead);
-      } else {
-        kernels_.horizontal(horizontal_.taps, horizontal_.blocks, in[c], out[c],
-                            reader.ahead(next_ + kLines, c));
-      }
+      const Index y = std::min(next_ + r, last);
+      In* const staged[3] = {staged_[3 * r], staged_[3 * r + 1], staged_[3 * r + 2]};
+      for (int c = 0; c < 3; ++c) in[3 * r + c] = staged[c], out[3 * r + c] = ring_[3 * slot + c];
+      if (!reader.find_in_place(y, last, reach_, in + 3 * r)) reader.read(y, staged);
     }
     next_ += group_;
+    const Ahead ahead[3] = {reader.ahead(next_, group_, 0), reader.ahead(next_, group_, 1),
+                            reader.ahead(next_, group_, 2)};
+    if constexpr (sizeof(In) == 4) {
+      kernels_.float_horizontal(horizontal_.taps, in, {out, tile_[0], divisor_, ahead});
+    } else if constexpr (kFloat) {
+      kernels_.widening_horizontal(horizontal_.taps, in, {out, tile_[0], divisor_, ahead});
+    } else {
+      for (int c = 0; c < 3; ++c) {
+        const T* lines[kLines];
+        T* resized[kLines];
+        for (int r = 0; r < kLines; ++r) lines[r] = in[3 * r + c], resized[r] = out[3 * r + c];
+        kernels_.horizontal(horizontal_.taps, horizontal_.blocks, lines, resized, ahead[c]);
+      }
+    }
   }
 
   const Kernels& kernels_;
   const Axis& horizontal_;
   const Axis& vertical_;
+  const float divisor_;
   const int group_;
   const Index reach_, ring_rows_;
-  Lines<T> staged_, ring_;
+  Lines<In> staged_;
+  Lines<T> ring_;
   Lines<float> tile_;
   std::vector<const T*> rows_;
   std::vector<int32_t> weights_, words_;
   Index next_ = 0;  // the first source row that is not yet in the ring
 };
 
-template <class T>
+template <class In, class T>
 class Resizer {
  public:
   Resizer(const Resize& resize, const Frame& frame) : reader_(resize, frame) {
@@ -133,12 +167,22 @@ class Resizer {
   }
 
   void write_row(Index y, T* const* planes) {
-    passes_ ? passes_->write_row(reader_, y, planes) : reader_.read(y, planes);
+    passes_ ? passes_->write_row(reader_, y, planes) : reader_.copy(y, planes);
+  }
+
+  // Where rows `first` to `last` already lie as planes of `T`, gives the first one's.
+  bool find_in_place(Index first, Index last, Index reach, const T** planes) const {
+    if constexpr (std::is_same_v<In, T>) {
+      return !passes_ && reader_.find_in_frame(last, reach, planes) &&
+             reader_.find_in_frame(first, reach, planes);
+    } else {
+      return false;
+    }
   }
 
  private:
-  Reader<T> reader_;
-  std::optional<Passes<T>> passes_;
+  Rows<In, T> reader_;
+  std::optional<Passes<In, T>> passes_;
 };
 
 }  // namespace fastpatch
