@@ -4,31 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .explaining import explain as explain
     from .integrations.hub import export as export
     from .integrations.loading import disable as disable
     from .integrations.loading import enable as enable
-    from .integrations.loading import swap_in as swap_in
+    from .integrations.swapping import swap_in as swap_in
     from .integrations.vision_info import process_vision_info as process_vision_info
-    from .processors.image import FastPatchImageProcessor as FastPatchImageProcessor
-    from .processors.image import FastPatchImageProcessorPil as FastPatchImageProcessorPil
-    from .processors.video import FastPatchQwen2VLVideoProcessor as FastPatchQwen2VLVideoProcessor
-    from .processors.video import FastPatchQwen3VLVideoProcessor as FastPatchQwen3VLVideoProcessor
-    from .unpatching import unpatchify as unpatchify
+    from .processors.explaining import explain as explain
+    from .processors.unpatching import unpatchify as unpatchify
 
-# Names load on first use, so that `--help` and an idle vLLM plugin never import torch.
+# Names load on first use, so that `--help`, `enable()` and an idle vLLM plugin never import torch.
 _HOMES = {
-    "FastPatchImageProcessor": ".processors.image",
-    "FastPatchImageProcessorPil": ".processors.image",
-    "FastPatchQwen2VLVideoProcessor": ".processors.video",
-    "FastPatchQwen3VLVideoProcessor": ".processors.video",
+    "FastPatchImageProcessor": ".processors.classes",
+    "FastPatchImageProcessorPil": ".processors.classes",
+    "FastPatchQwen2VLVideoProcessor": ".processors.classes",
+    "FastPatchQwen3VLVideoProcessor": ".processors.classes",
     "disable": ".integrations.loading",
     "enable": ".integrations.loading",
-    "explain": ".explaining",
+    "explain": ".processors.explaining",
     "export": ".integrations.hub",
     "process_vision_info": ".integrations.vision_info",
-    "swap_in": ".integrations.loading",
-    "unpatchify": ".unpatching",
+    "swap_in": ".integrations.swapping",
+    "unpatchify": ".processors.unpatching",
 }
 __all__ = list(_HOMES)
 

@@ -1,9 +1,11 @@
 import os
 import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 _home = tempfile.TemporaryDirectory()
 os.environ.update(HF_HOME=_home.name, HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
-for _name in ("HF_FASTPATCH_ENGINE", "HF_FASTPATCH_ISA", "HF_TOKEN"):
+for _name in ("HF_FASTPATCH_ENGINE", "HF_FASTPATCH_ISA", "HF_FASTPATCH_STRICT", "HF_TOKEN"):
     os.environ.pop(_name, None)
 
 import pytest
@@ -16,6 +18,7 @@ if not torch.cuda.is_available():
 import tiny_models
 
 import hf_fastpatch
+from hf_fastpatch import once
 from hf_fastpatch.engines.native import core, sharing
 from hf_fastpatch.engines.native import engine as native
 
@@ -36,6 +39,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def clean_slate():
     torch.set_num_threads(1)
+    once._said.clear()
     yield
     hf_fastpatch.disable()
 
@@ -55,6 +59,32 @@ def threads(request, monkeypatch, clean_slate):
         monkeypatch.setattr(sharing, "_BYTES_PER_THREAD", 1)
         monkeypatch.setattr(native, "_STREAMING_BYTES", 0)
     return request.param
+
+
+@pytest.fixture(scope="session")
+def served():
+    """Gives a loopback URL for a file."""
+    files = {}
+
+    class Files(BaseHTTPRequestHandler):
+        def do_GET(self):
+            content = files.get(self.path.partition("?")[0])
+            self.send_response(200 if content else 404)
+            self.end_headers()
+            self.wfile.write(content or b"<html>Not found</html>")
+
+        def log_message(self, *args):
+            pass
+
+    def url(path):
+        files[name := f"/{len(files)}/{path.name}"] = path.read_bytes()
+        return f"http://127.0.0.1:{server.server_port}{name}"
+
+    with HTTPServer(("127.0.0.1", 0), Files) as server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        yield url
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,11 @@
 """Inputs and assertions that the tests share."""
 
 import copy
+import struct
 import subprocess
 import sys
 import textwrap
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -52,11 +54,29 @@ def picture(height=45, width=70, seed=0):
     return Image.fromarray(noise(height, width, 3, seed=seed))
 
 
+def png_chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+def orientation(value):
+    exif = Image.Exif()
+    exif[0x0112] = value
+    return exif
+
+
+def on_white(image):
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+
+
 def assert_same(actual, expected):
     assert list(actual.keys()) == list(expected.keys())
     for key, want in expected.items():
         got = actual[key]
         assert type(got) is type(want), key
+        if isinstance(want, list) and want and isinstance(want[0], torch.Tensor | np.ndarray):
+            assert_same(dict(enumerate(got)), dict(enumerate(want)))
+            continue
         if not isinstance(want, torch.Tensor | np.ndarray):
             assert repr(got) == repr(want), key
             continue

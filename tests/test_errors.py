@@ -29,7 +29,6 @@ from support import (
 )
 
 from hf_fastpatch.engines.native import core as native
-from hf_fastpatch.processors import planning
 
 GOOD = picture(56, 56)
 
@@ -79,7 +78,7 @@ def test_a_filter_that_torch_lacks(resample):
         (noise(2, 45, 70, 3), {"do_resize": False}, "video 0, frame 0 is 45x70.*multiples of"),
         (noise(2, 33, 6700, 3), {}, "video 0.*aspect ratio"),
         (noise(2, 64, 64, 3), budget(10**12, 10**13), "the limit is"),
-        ([noise(2, 64, 64, 3), "a.mp4"], {}, "video 1 is a file"),
+        ([noise(2, 64, 64, 3), 7], {}, "videos holds a int"),
     ],
 )
 def test_bad_videos(cls, videos, kwargs, message):
@@ -157,8 +156,7 @@ def test_inputs_are_never_modified(engine):
         assert np.array_equal(image, before)
 
 
-def test_floats_in_0_to_1_keep_upstreams_bits_and_warn_once(monkeypatch):
-    monkeypatch.setattr(planning, "_warned_of_rescaling", False)
+def test_floats_in_0_to_1_keep_upstreams_bits_and_warn_once():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         ours()(torch.rand(3, 45, 70) * 255)
@@ -173,7 +171,7 @@ def test_an_older_transformers_gets_a_clear_message():
     run_python("""
         import sys, types, pytest, hf_fastpatch
         sys.modules["transformers"] = types.SimpleNamespace(__version__="4.51.3")
-        for name in {*hf_fastpatch.__all__} - {"export", "process_vision_info"}:
+        for name in ("FastPatchImageProcessor", "explain", "swap_in", "unpatchify"):
             with pytest.raises(ImportError, match="needs transformers 4.57 or later, and 4.51.3"):
                 getattr(hf_fastpatch, name)
     """)

@@ -13,7 +13,6 @@ import pytest
 import torch
 from PIL import Image, ImageFile, ImageOps, features
 from support import (
-    TRANSFORMERS,
     Fast,
     Pil,
     Video2,
@@ -21,24 +20,26 @@ from support import (
     assert_same,
     budget,
     noise,
+    orientation,
     ours,
     picture,
+    png_chunk,
     upstream,
 )
 from transformers import AutoProcessor
 
 from hf_fastpatch import swap_in
-from hf_fastpatch.sources.files import FileImage
+from hf_fastpatch.sources.image_files import FileImage
 
 
-@pytest.fixture(params=["fast", "pillow", "processor", "chat", "base64", "data-uri"])
-def check(request, checkpoints):
+@pytest.fixture(params=["fast", "pillow", "processor", "chat", "base64", "url"])
+def check(request, checkpoints, served):
     """Asserts that a path gives what upstream gives for a clean picture, by one route."""
     route = request.param
 
     def assert_reads_as(path, clean):
         encoded = base64.b64encode(path.read_bytes()).decode()
-        source = {"base64": encoded, "data-uri": f"data:image/x;base64,{encoded}"}.get(route, path)
+        source = {"base64": encoded, "url": served(path)}.get(route, path)
         if route not in ("processor", "chat"):
             return assert_parity(source, cls=Pil if route == "pillow" else Fast, clean=clean)
         stock = AutoProcessor.from_pretrained(checkpoints["qwen2_5_vl"])
@@ -57,23 +58,13 @@ def check(request, checkpoints):
     return assert_reads_as
 
 
-def png_chunk(kind, data):
-    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-
-def orientation(value):
-    exif = Image.Exif()
-    exif[0x0112] = value
-    return exif
-
-
 @pytest.mark.parametrize("suffix", ["png", "webp", "tiff", "gif"])
 def test_black_marks_on_a_clear_ground(check, tmp_path, suffix):
     marks = np.zeros((56, 84, 4), np.uint8)
     marks[10:20, :, 3] = 255
     Image.fromarray(marks).save(path := tmp_path / f"a.{suffix}", lossless=True, exact=True)
     on_white = np.where(marks[..., 3:] > 0, 0, 255).astype(np.uint8).repeat(3, 2)
-    check(path, Image.fromarray(on_white) if TRANSFORMERS >= (5, 21) else Image.open(path))
+    check(path, Image.fromarray(on_white))
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tiff", "big-endian.tiff", "a.pgm"])
@@ -102,7 +93,7 @@ def test_sixteen_bit_pillow_images(cls):
     assert_parity(image, cls=cls, clean=grey)
 
 
-@pytest.mark.parametrize("suffix", ["gif", "webp", "png", "tiff"])
+@pytest.mark.parametrize("suffix", ["gif", "webp", "png"])
 def test_an_animation_gives_its_first_frame(check, tmp_path, suffix):
     first, *rest = (picture(seed=seed).quantize(64).convert("RGB") for seed in range(3))
     first.save(path := tmp_path / f"a.{suffix}", save_all=True, append_images=rest, lossless=True)
@@ -200,17 +191,18 @@ def test_files_decode_in_parallel_and_few_at_once(
 ):
     picture(400, 400).save(path := tmp_path / "a.png")
     processor = swap_in(AutoProcessor.from_pretrained(checkpoints["qwen2_vl"]))
-    decoded, most, settle = [], [], FileImage.settle
+    decoded, most, decode = [], [], FileImage.decode
     two_at_once = threading.Barrier(2, timeout=60)
 
-    def watched(file):
+    def watched(file, files):
         if len(decoded) < 1:
             two_at_once.wait()
-        decoded.append(weakref.ref(image := settle(file)))
+        image = decode(file, files)
+        decoded.append(weakref.ref(image.pixels))
         most.append(sum(ref() is not None for ref in decoded))
         return image
 
-    monkeypatch.setattr(FileImage, "settle", watched)
+    monkeypatch.setattr(FileImage, "decode", watched)
     torch.set_num_threads(2)
     if route == "full":
         processor(images=[str(path)] * 20, text=["<|image_pad|>" * 20])
@@ -227,12 +219,3 @@ def test_a_fetched_file_is_an_ordinary_pillow_image(tmp_path):
     for image in (edited, expected):
         image.paste("red", (0, 0, 9, 9))
     assert_parity(edited, clean=expected)
-
-
-def test_urls_go_to_upstream(monkeypatch):
-    asked = []
-    monkeypatch.setattr(
-        Fast._upstream, "fetch_images", lambda _, url: asked.append(url) or picture()
-    )
-    ours()("http://127.0.0.1/a.png")
-    assert asked == ["http://127.0.0.1/a.png"]

@@ -29,6 +29,7 @@ pytest.importorskip("triton")
 
 from hf_fastpatch.engines import choice
 from hf_fastpatch.engines.triton import engine as gpu
+from hf_fastpatch.processors.options import Options
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
@@ -125,7 +126,7 @@ def test_the_default_gives_upstreams_gpu_arithmetic(monkeypatch, dtype, resample
     images = [pattern("saturated", *size, seed).astype(dtype) for seed, size in enumerate(sizes)]
     processor, kwargs = ours(config=SMALL), {"device": DEVICE, "resample": resample}
     expected = upstream(config=SMALL)(images, **kwargs)
-    plan = processor._decide(images, processor._take_options({}), kwargs).plan
+    plan = processor._decide(images, Options(), kwargs).plan
     plan.cpu_exact = False
     out = torch.zeros(plan.shape, device=DEVICE)
     gpu.TritonEngine().write(plan, out)

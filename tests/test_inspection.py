@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
-from support import Fast, Pil, Video2, Video3, noise, ours, picture, upstream
+from support import Fast, Pil, Video2, Video3, assert_same, noise, ours, picture, upstream
 from transformers import AutoProcessor
 
 from hf_fastpatch import explain, swap_in, unpatchify
@@ -63,3 +64,33 @@ def test_unpatchify_with_a_full_processor(checkpoints):
     assert frames == [list(map(Image.fromarray, video))]
     with pytest.raises(ValueError, match="same call's grids"):
         unpatchify(result["pixel_values"], [[1, 2, 2]], processor)
+
+
+def test_explain_without_input_says_what_is_ready(checkpoints):
+    processor = AutoProcessor.from_pretrained(checkpoints["qwen3_vl"])
+    swap_in(processor.video_processor)
+    images, videos = explain(processor)
+    assert (images.ours, images.engine, "swap_in" in images.reason) == (False, "upstream", True)
+    assert (videos.ours, videos.engine, videos.isa) == (True, "native", INSTRUCTION_SETS[0])
+    assert "Qwen3VLVideoProcessor" in str(explain(processor.video_processor))
+
+
+def test_explain_knows_an_omni_processors_own_defaults(checkpoints):
+    parts = AutoProcessor.from_pretrained(checkpoints["qwen2_5_vl"])
+    tokens = {"image": "image_pad", "video": "video_pad", "audio": "im_start"}
+    tokens |= dict.fromkeys(("vision_bos", "audio_bos"), "vision_start")
+    tokens |= dict.fromkeys(("vision_eos", "audio_eos"), "vision_end")
+    for name, marker in tokens.items():
+        token = vars(parts.tokenizer)[f"{name}_token"] = f"<|{marker}|>"
+        vars(parts.tokenizer)[f"{name}_token_id"] = parts.tokenizer.convert_tokens_to_ids(token)
+    omni = transformers.Qwen2_5OmniProcessor(
+        image_processor=parts.image_processor,
+        video_processor=parts.video_processor,
+        feature_extractor=transformers.WhisperFeatureExtractor(),
+        tokenizer=parts.tokenizer,
+    )
+    videos = [np.zeros((2, 1080, 1920, 3), np.uint8)]
+    expected = omni(text=["<|video_pad|>"], videos=videos, return_tensors="pt")
+    (record,) = explain(swap_in(omni), videos=videos)
+    assert list(record.grid) == expected["video_grid_thw"][0].tolist()
+    assert_same(omni(text=["<|video_pad|>"], videos=videos, return_tensors="pt"), expected)

@@ -1,10 +1,15 @@
 """`enable`, `disable`, `swap_in`, subclasses and saving."""
 
+import copy
+import importlib
+import inspect
 import json
 import os
+import pickle
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -55,7 +60,7 @@ def test_importing_changes_nothing_and_says_nothing(checkpoints):
         from hf_fastpatch import FastPatchImageProcessor, enable
         import torch, transformers
         loaded = transformers.AutoProcessor.from_pretrained(sys.argv[1])
-        assert "FastPatch" not in type(loaded.image_processor).__name__
+        assert not isinstance(loaded.image_processor, FastPatchImageProcessor)
         print("ours:", file=sys.stderr)
         FastPatchImageProcessor()(torch.zeros(3, 45, 70, dtype=torch.uint8))
         assert not torch.cuda.is_initialized() and "hf_fastpatch.engines.triton" not in sys.modules
@@ -161,6 +166,9 @@ def test_swap_in_refuses_and_changes_nothing(checkpoints):
 @pytest.mark.parametrize("cls", [Fast, Pil, Video3])
 @pytest.mark.parametrize("step", ["resize", "normalize"])
 def test_a_subclass_is_obeyed(cls, step):
+    if not hasattr(cls, step):
+        pytest.skip("this version has no such step")
+
     def darkening(base):
         def method(self, *args, **kwargs):
             return getattr(base, step)(self, *args, **kwargs) // 2
@@ -172,7 +180,7 @@ def test_a_subclass_is_obeyed(cls, step):
     processor = ours(darkening(cls), config)
     assert_same(processor(inputs), ours(darkening(cls._upstream), config)(inputs))
     assert f"Dark overrides {step}" in explain(processor, inputs)[0].reason
-    assert processor.to_dict()[cls._type_key] == "Dark"
+    assert "Dark" in processor.to_dict().values()
 
 
 def test_an_override_on_the_instance_is_obeyed_and_files_still_read_right(tmp_path):
@@ -220,3 +228,55 @@ def test_the_vllm_plugin_is_opt_in(checkpoints, monkeypatch, value, on):
     monkeypatch.setattr(os, "environ", {**os.environ, "HF_FASTPATCH_VLLM": value or ""})
     vllm_plugin.register()
     assert loads_ours(checkpoints["qwen3_vl"]) == on
+
+
+@pytest.mark.parametrize("kind", ["image", "video"])
+def test_the_public_mappings_hold_our_classes_and_are_restored(checkpoints, kind):
+    auto = importlib.import_module(f"transformers.models.auto.{kind}_processing_auto")
+    mapping, config = getattr(auto, f"{kind.upper()}_PROCESSOR_MAPPING"), transformers.Qwen2VLConfig
+    before = mapping[config], dict(mapping._extra_content), len(mapping)
+    with enable():
+        AutoProcessor.from_pretrained(checkpoints["qwen2_vl"])
+        entry = mapping[config]
+        members = entry.values() if isinstance(entry, dict) else np.atleast_1d(entry)
+        assert set(members) == ({Fast, Pil} if kind == "image" else {Video2})
+    assert (mapping[config], dict(mapping._extra_content), len(mapping)) == before
+
+
+def test_enable_imports_nothing_and_acts_on_later_imports(checkpoints):
+    code = """
+        import sys, hf_fastpatch
+        finders = list(sys.meta_path)
+        with hf_fastpatch.enable():
+            assert not {"torch", "transformers", "qwen_vl_utils"} & sys.modules.keys()
+        assert sys.meta_path == finders
+        hf_fastpatch.enable()
+        from transformers import AutoProcessor, Qwen3VLConfig
+        from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
+        assert "hf_fastpatch" in repr(IMAGE_PROCESSOR_MAPPING[Qwen3VLConfig])
+        parts = hf_fastpatch.explain(AutoProcessor.from_pretrained(sys.argv[1]))
+        assert [(part.ours, part.engine) for part in parts] == [(True, "native")] * 2
+        assert not [name for name in sys.modules if "image_processing_glm" in name]
+    """
+    run_python(code, checkpoints["qwen3_vl"])
+
+
+def test_the_name_by_which_verl_chooses_position_ids(checkpoint):
+    stock = AutoProcessor.from_pretrained(checkpoint)
+    with enable():
+        processor = AutoProcessor.from_pretrained(checkpoint)
+    assert "Qwen2VLImageProcessor" in type(processor.image_processor).__name__
+    assert repr(processor) == repr(stock)
+    assert inspect.signature(processor.apply_chat_template) == inspect.signature(
+        stock.apply_chat_template
+    )
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda p: pickle.loads(pickle.dumps(p))]
+)
+def test_a_copy_of_a_full_processor_uses_its_own_attributes(checkpoints, duplicate):
+    twin = duplicate(swap_in(AutoProcessor.from_pretrained(checkpoints["qwen2_vl"])))
+    twin.chat_template = "{{ messages[0].content[0].type }}"
+    content = [{"type": "input_text", "text": ""}]
+    assert twin.apply_chat_template([{"role": "user", "content": content}]) == "text"

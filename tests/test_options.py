@@ -134,3 +134,42 @@ def test_cpu_exact_without_a_kernel_for_the_device_computes_on_the_cpu():
     (record,) = explain(ours(), picture(), device="meta", cpu_exact=True)
     assert record.engine == "native" and "meta" in record.reason
     assert ours()(picture(), device="meta", cpu_exact=True)["pixel_values"].device.type == "meta"
+
+
+def test_reusing_out_before_backward_raises():
+    out, weight = torch.empty(16, 1176), torch.ones(1176, requires_grad=True)
+    loss = (ours()(picture(56, 56), out=out)["pixel_values"] * weight).sum()
+    ours()(picture(56, 56, seed=1), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("form", [lambda t: t, torch.Tensor.numpy, lambda t: t.numpy()[:, ::-1]])
+def test_an_out_that_overlaps_the_input_is_refused(form):
+    arena = torch.zeros(3 * 56 * 56 + 16 * 1176)
+    image = form(arena[: 3 * 56 * 56].view(3, 56, 56))
+    ours()(image, out=arena[-16 * 1176 :].view(16, 1176))
+    with pytest.raises(ValueError, match="shares memory with the input"):
+        ours()([image], out=arena[-16 * 1176 - 1 : -1].view(16, 1176))
+
+
+@pytest.mark.parametrize("cls", [Fast, Video3])
+def test_options_hold_under_torch_compile(cls):
+    frames = torch.from_numpy(noise(4, 3, 64, 64))
+    processor = ours(cls, output_dtype=torch.float16, do_sample_frames=False)
+    compiled = torch.compile(lambda x: processor(x)[cls._values_key], backend="eager")
+    expected = processor(frames)[cls._values_key]
+    assert expected.dtype == torch.float16 and torch.equal(compiled(frames), expected)
+    assert compiled(frames).dtype == torch.float16
+
+
+@pytest.mark.parametrize("cls", [Fast, Video3])
+@pytest.mark.parametrize("size", [(70, 90), (448, 448)], ids=["resized", "unchanged"])
+def test_input_divisor_equals_dividing_first(engine, threads, cls, size):
+    frames, kwargs = torch.from_numpy(noise(4, 3, *size)), {"do_rescale": False}
+    assert_engine(ours(cls), frames, engine, input_divisor=255, **kwargs)
+    expected = upstream(cls)(frames.float() / 255, **kwargs)
+    assert_same(ours(cls)(frames, input_divisor=255, **kwargs), expected)
+    overridden = ours(cls, input_divisor=255)
+    overridden.resize = overridden.resize
+    assert_same(overridden(frames, **kwargs), expected)

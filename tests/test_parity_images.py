@@ -21,6 +21,7 @@ from support import (
     budget,
     call_settings,
     noise,
+    on_white,
     ours,
     pattern,
     picture,
@@ -236,7 +237,8 @@ def test_settings_are_read_at_every_call(cls):
 def test_what_the_kernel_passes_over(cls, images, kwargs, why):
     processor = ours(cls, SIZE_PER_CALL)
     record = explain(processor, images, **kwargs)[0]
-    assert record.engine == "portable" and why in record.reason
+    assert record.engine == ("upstream" if "own code" in record.reason else "portable")
+    assert why in record.reason
     assert_same(processor(images, **kwargs), upstream(cls, SIZE_PER_CALL)(images, **kwargs))
 
 
@@ -254,7 +256,9 @@ def test_grey_and_rgba_arrays(engine):
     upstream_raises = (5, 18) <= TRANSFORMERS < (5, 21)
     assert_parity(grey, engine, clean=grey.repeat(3, 2) if upstream_raises else grey)
     rgba = noise(45, 70, 4)
-    assert_parity(rgba, engine, clean=rgba if TRANSFORMERS >= (5, 21) else Image.fromarray(rgba))
+    assert_parity(
+        rgba, engine, clean=rgba if TRANSFORMERS >= (5, 21) else on_white(Image.fromarray(rgba))
+    )
 
 
 def test_another_device_gets_the_portable_engine():

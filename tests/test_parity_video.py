@@ -1,5 +1,8 @@
 """Byte equality with the installed upstream video processors."""
 
+import base64
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -16,14 +19,16 @@ from support import (
     budget,
     call_settings,
     noise,
+    on_white,
     ours,
     picture,
     seeds,
     upstream,
     write_mp4,
 )
+from transformers import AutoProcessor
 
-from hf_fastpatch import explain
+from hf_fastpatch import explain, swap_in
 
 both = pytest.mark.parametrize("cls", [Video2, Video3])
 ALL = {"do_sample_frames": False}
@@ -125,7 +130,8 @@ def test_a_frame_gives_what_the_same_image_gives(engine, mode):
         frame = np.array(rgba)
     else:
         frame = (rgba if "A" in mode else rgba.convert("RGB")).convert(mode)
-    as_image = ours(config=QWEN3)(frame, do_resize=False)["pixel_values"]
+    image = on_white(frame) if mode in ("RGBA", "LA") else frame
+    as_image = ours(config=QWEN3)(image, do_resize=False)["pixel_values"]
     as_video = ours(Video3)([frame, frame], do_resize=False, **ALL)["pixel_values_videos"]
     assert torch.equal(as_video, as_image)
 
@@ -162,3 +168,47 @@ def test_frame_paths_nested_too_shallowly_are_not_taken_for_short_videos(tmp_pat
         picture(64, 64).save(path)
     with pytest.raises(ValueError, match=r"0\.png .* three deep"):
         ours(Video3)([paths], do_sample_frames=False)
+
+
+def test_frame_files_are_never_sampled_by_a_made_up_rate(checkpoints, tmp_path):
+    picture(64, 64).save(path := tmp_path / "0.png")
+    processor = swap_in(AutoProcessor.from_pretrained(checkpoints["qwen3_vl"]))
+    chat = [{"role": "user", "content": [{"type": "video", "video": [str(path)] * 40}]}]
+    for kwargs in ({}, {"fps": 2}):
+        with pytest.raises(ValueError, match=r"40 frame files.*do_sample_frames=False"):
+            processor.apply_chat_template(chat, tokenize=True, **kwargs)
+    result = processor.apply_chat_template(chat, tokenize=True, return_dict=True, **ALL)
+    assert result["video_grid_thw"][0][0] == 20
+
+
+@both
+def test_an_opened_animation_gives_all_its_frames(cls, tmp_path):
+    frames = [picture(64, 96, seed).quantize(64).convert("RGB") for seed in range(6)]
+    frames[0].save(path := tmp_path / "a.gif", save_all=True, append_images=frames[1:])
+    opened = Image.open(path)
+    for videos, count in ((opened, 1), ([opened], 1), ([[opened], [Image.open(path)]], 2)):
+        assert_parity(videos, cls=cls, clean=[frames] * count, **ALL)
+    assert opened.tell() == 0
+
+
+def test_every_form_of_video_file_through_the_full_processor(checkpoint, tmp_path):
+    path, stock = Path(write_mp4(tmp_path / "a.mp4")), AutoProcessor.from_pretrained(checkpoint)
+    call = {"text": ["<|vision_start|><|video_pad|><|vision_end|>"], "return_tensors": "pt"}
+    expected, processor = stock(videos=[str(path)], **call), swap_in(stock)
+    data_url = "data:video/mp4;base64," + base64.b64encode(path.read_bytes()).decode()
+    for source in (path, path.as_uri(), path.read_bytes(), data_url):
+        assert_same(processor(videos=[source], **call), expected)
+    with path.open("rb") as file:
+        assert_same(processor(videos=file, **call), expected)
+    with pytest.raises(FileNotFoundError, match=r"gone\.mp4"):
+        processor(videos=[tmp_path / "gone.mp4"], **call)
+    processor.video_processor.resize = processor.video_processor.resize  # upstream's code runs
+    assert_same(processor(videos=[path.read_bytes()], **call), expected)
+
+
+@both
+def test_a_batch_may_mix_files_and_frames_whatever_their_layout(cls, tmp_path):
+    path, frames = write_mp4(tmp_path / "a.mp4"), noise(4, 64, 64, 3)
+    mixed = ours(cls)([path, [], frames], input_data_format="channels_last")
+    apart = upstream(cls)(path), upstream(cls)(frames)
+    assert_same(mixed, {key: torch.cat([part[key] for part in apart]) for key in apart[0]})

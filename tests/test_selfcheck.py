@@ -20,11 +20,12 @@ from support import (
 )
 from torchvision.transforms.v2.functional import _geometry
 
-from hf_fastpatch import explain, once
+from hf_fastpatch import explain
 from hf_fastpatch.engines import choice, selfcheck
 from hf_fastpatch.engines.engine import Arithmetic
 from hf_fastpatch.engines.native import axes, core, variants
 from hf_fastpatch.engines.native import engine as native
+from hf_fastpatch.processors.options import Options
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +33,6 @@ def forgetful():
     caches = axes.integer_axis, choice._choose
     for cache in caches:
         cache.cache_clear()
-    once._said.clear()
     yield
     for cache in caches:
         cache.cache_clear()
@@ -85,7 +85,7 @@ def test_the_portable_engine_takes_over_and_says_so_once(monkeypatch, fault):
 @pytest.mark.parametrize(("cls", "dtype"), [(Pil, np.uint8), (Fast, np.float32)])
 def test_exactly_one_variant_matches(cls, dtype):
     processor = ours(cls)
-    plan = processor._decide([noise(45, 70, 3).astype(dtype)], processor._take_options({}), {}).plan
+    plan = processor._decide([noise(45, 70, 3).astype(dtype)], Options(), {}).plan
     work = Arithmetic(plan.steps, plan.input_dtype, torch.float32, plan.device, True, True)
     candidates = variants.candidates(plan.steps.library, "bicubic", dtype == np.float32)
     fused = [v for v in candidates if not v.torch_resizes]

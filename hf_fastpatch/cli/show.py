@@ -5,8 +5,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ..explaining import explain
-from ..unpatching import unpatchify
+from ..processors.explaining import explain
+from ..processors.unpatching import unpatchify
 from .common import Processors
 
 _SMALLEST_CELL = 28

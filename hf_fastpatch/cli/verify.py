@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from ..engines.values import same_bytes
-from ..explaining import explain
+from ..processors.explaining import explain
 from .common import BAD_FILE, Processors, find_files, is_video
 
 _TURNS = 3

@@ -1,4 +1,1 @@
-"""The subclasses of upstream's processors, which turn a call into a plan."""
-
-# First, so that an old transformers gets its message before any other import can fail.
-from . import compat as compat
+"""Subclasses of transformers' processors, which turn a call into a plan."""

@@ -1,47 +1,58 @@
 """One call's settings: upstream's resolved arguments, checked, in the form that planning needs."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 import numpy as np
 
 from ..plan import Layout
-from . import compat
-from .inputs import Reading
+from . import upstream
+from .families import Family
+from .overrides import ClassState, Declined
 from .steps import PillowSteps, TorchSteps, steps_for
 
+# These choose frames, or say how inputs are to be read; probes bring their own.
+NOT_PROBED = ("video_metadata", "fps", "num_frames", "input_data_format", "device")
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class Settings:
+    state: ClassState
+    family: Family
+    heard: upstream.Heard
     layout: Layout
-    budget: tuple[int, int] | None  # the fewest and the most pixels; None when not resizing
-    reading: Reading
+    token: tuple[int, int]  # its depth and its side, in patches
     steps: TorchSteps | PillowSteps
+    resizes: bool
+    convert_rgb: bool
+    data_format: str | None
     device: Any
     return_tensors: Any
+    kind: object  # equal for calls that take the same way through upstream's code
+    outlines: dict[object, Any] = field(default_factory=dict)  # planning's, by input size
 
 
-def _layout(arguments: dict[str, Any]) -> Layout:
-    names = ("patch_size", "merge_size", "temporal_patch_size")
-    for name in names:
-        if not isinstance(arguments[name], int | np.integer) or arguments[name] < 1:
-            raise ValueError(f"{name} must be a positive integer, not {arguments[name]!r}")
-    return Layout(*(int(arguments[name]) for name in names))
+def _number(processor: Any, arguments: dict[str, Any], name: str | None) -> int:
+    if name is None:
+        return 1
+    value = arguments[name] if name in arguments else getattr(processor, name, 1)
+    if not isinstance(value, (int, np.integer)) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return int(value)
 
 
-def _budget(size: Any) -> tuple[int, int]:
-    if size["shortest_edge"] is None or size["longest_edge"] is None:
-        raise ValueError(
-            "size must hold 'shortest_edge' and 'longest_edge', the fewest and the most pixels; "
-            f"got {size}"
-        )
-    return size["shortest_edge"], size["longest_edge"]
+def layout_of(family: Family, processor: Any, arguments: dict[str, Any]) -> Layout:
+    patch = math.prod(_number(processor, arguments, name) for name in family.patch)
+    merge, temporal = (_number(processor, arguments, n) for n in (family.merge, family.temporal))
+    return Layout(patch, merge, temporal, family.channels_last)
 
 
-def _steps(arguments: dict[str, Any], pillow: bool) -> TorchSteps | PillowSteps:
+def _steps(state: ClassState, arguments: dict[str, Any]) -> TorchSteps | PillowSteps:
     scale = arguments["rescale_factor"] if arguments["do_rescale"] else None
     if not arguments["do_normalize"]:
-        return steps_for(pillow, compat.resample_in(arguments), scale)
+        return steps_for(state, upstream.resample_in(arguments), scale)
     mean, std = arguments["image_mean"], arguments["image_std"]
     if not np.asarray(std).astype(np.float32).all():
         raise ValueError(
@@ -50,23 +61,44 @@ def _steps(arguments: dict[str, Any], pillow: bool) -> TorchSteps | PillowSteps:
         )
     if scale == 0:
         raise ValueError("rescale_factor is 0; give 1 / 255, or pass do_rescale=False")
-    return steps_for(pillow, compat.resample_in(arguments), scale, mean, std)
+    return steps_for(state, upstream.resample_in(arguments), scale, mean, std)
 
 
-def settings_from(arguments: dict[str, Any], pillow: bool = False, video: bool = False) -> Settings:
-    steps = _steps(arguments, pillow)
-    reading = Reading(
-        compat.ImageProcessorPil if pillow else compat.ImageProcessor,
-        bool(arguments["do_convert_rgb"]),
-        arguments["input_data_format"],
-        normalizes_rgb=np.shape(steps.mean) == (3,),
-        video=video,
+def _switches(arguments: dict[str, Any]) -> frozenset[tuple[str, Any]]:
+    return frozenset(
+        (name, value)
+        for name, value in arguments.items()
+        if name not in NOT_PROBED and (value is None or isinstance(value, (bool, str, Enum)))
     )
-    return Settings(
-        _layout(arguments),
-        _budget(arguments["size"]) if arguments["do_resize"] else None,
-        reading,
-        steps,
-        "cpu" if pillow else arguments.get("device"),
-        arguments.get("return_tensors"),
-    )
+
+
+def resolve(processor: Any, state: ClassState, kwargs: dict[str, Any]) -> Settings:
+    resample = kwargs.get("resample", getattr(processor, "resample", None))
+    if isinstance(resample, int) and not 0 <= resample <= 5:
+        raise ValueError(f"resample={resample} is not a filter; use a PIL.Image.Resampling")
+    try:
+        heard = state.twins.listen(processor, kwargs)
+    except Exception as error:  # if the call itself is at fault, upstream now says so
+        raise Declined(f"its settings could not be resolved ({error!r})", True) from error
+    family, arguments = processor._family, {**heard.arguments, **heard.preparation}
+    try:
+        layout, steps = layout_of(family, processor, arguments), _steps(state, arguments)
+        depth, side = (
+            _number(processor, arguments, n) for n in (family.token_depth, family.token_side)
+        )
+        return Settings(
+            state,
+            family,
+            heard,
+            layout,
+            (depth, side),
+            steps,
+            bool(arguments["do_resize"]),
+            bool(arguments["do_convert_rgb"]),
+            arguments["input_data_format"],
+            "cpu" if steps.library == "pillow" else arguments.get("device"),
+            arguments.get("return_tensors"),
+            (layout, steps.filter, _switches(arguments)),
+        )
+    except KeyError as error:
+        raise Declined(f"this version of transformers has no setting {error}", True) from error

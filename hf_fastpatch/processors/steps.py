@@ -1,5 +1,6 @@
 """Upstream's resize and normalisation, bound to one call's settings."""
 
+import inspect
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
@@ -10,17 +11,19 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..engines.portable.patches import as_tensor
-from ..pictures import Pixels as Picture
-from ..pictures import Size, size_of
+from ..pictures import Pixels, Size, size_of
 from ..plan import CPU
-from . import compat
+from ..sources.arrays import as_image
+from . import upstream
+from .overrides import ClassState
 
 
 @dataclass(frozen=True, eq=False)
 class _Steps:
     """Equal settings share one instance, through `steps_for`, so identity is the cache key."""
 
-    upstream: Any = field(repr=False)  # a bare instance: its steps read no settings from it
+    state: ClassState = field(repr=False)
+    instance: Any = field(repr=False)  # a bare one: these steps read no settings from it
     resample: Any
     scale: float | None
     mean: Any  # None when not normalising
@@ -46,15 +49,14 @@ class _Steps:
 class TorchSteps(_Steps):
     library: Literal["torch"] = "torch"
 
-    def resize(self, picture: Picture, size: Size, device: torch.device) -> torch.Tensor:
-        pixels = as_tensor(picture, device)
+    def resize(self, pixels: Pixels, size: Size, device: torch.device) -> torch.Tensor:
+        pixels = as_tensor(pixels, device)
         if tuple(pixels.shape[-2:]) != size:
-            target = compat.SizeDict(height=size[0], width=size[1])
-            pixels = compat.TorchBackend.resize(self.upstream, pixels, target, self.resample)
+            pixels = upstream.resize_tensor(self.instance, pixels, size, self.resample)
         return pixels[..., :3, :, :]
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
-        return self.upstream.rescale_and_normalize(
+        return self.instance.rescale_and_normalize(
             pixels, self.scale is not None, self.scale, self.mean is not None, self.mean, self.std
         )
 
@@ -62,28 +64,26 @@ class TorchSteps(_Steps):
 class PillowSteps(_Steps):
     library: Literal["pillow"] = "pillow"
 
-    def resize(self, picture: Picture, size: Size, device: torch.device) -> torch.Tensor:
-        if size_of(picture) != size:
-            if not isinstance(picture, Image.Image):
-                picture = Image.fromarray(np.asarray(picture).transpose(1, 2, 0))
-            picture = picture.resize(size[::-1], Image.Resampling[self.filter.upper()])
-        return as_tensor(picture, device)[:3]
+    def resize(self, pixels: Pixels, size: Size, device: torch.device) -> torch.Tensor:
+        if size_of(pixels) != size:
+            # Pillow's own, even where `enable` has put our kernel in its place.
+            resize = inspect.unwrap(Image.Image.resize)
+            pixels = resize(as_image(pixels), size[::-1], Image.Resampling[self.filter.upper()])
+        return as_tensor(pixels, device)[:3]
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
         values, first = pixels.numpy(), {"input_data_format": "channels_first"}
         if self.scale is not None:
-            values = self.upstream.rescale(values, self.scale, **first)
+            values = self.instance.rescale(values, self.scale, **first)
         if self.mean is not None:
-            values = self.upstream.normalize(values, self.mean, self.std, **first)
-        result = torch.from_numpy(values)
-        return result.float() if compat.pil_output_is_always_float() else result
+            values = self.instance.normalize(values, self.mean, self.std, **first)
+        return torch.from_numpy(values)
 
 
 @lru_cache(maxsize=64)
-def _shared(pillow: bool, types: object, *settings: Any) -> TorchSteps | PillowSteps:
-    if pillow:
-        return PillowSteps(object.__new__(compat.ImageProcessorPil), *settings)
-    return TorchSteps(object.__new__(compat.ImageProcessor), *settings)
+def _shared(state: ClassState, types: object, *settings: Any) -> TorchSteps | PillowSteps:
+    steps = PillowSteps if upstream.uses_pillow(state.upstream) else TorchSteps
+    return steps(state, upstream.bare(state.upstream), *settings)
 
 
 def _hashable(values: Any) -> Any:
@@ -92,12 +92,17 @@ def _hashable(values: Any) -> Any:
 
 
 def steps_for(
-    pillow: bool, resample: Any, scale: float | None = None, mean: Any = None, std: Any = None
+    state: ClassState, resample: Any, scale: float | None = None, mean: Any = None, std: Any = None
 ) -> TorchSteps | PillowSteps:
     constants = scale, _hashable(mean), _hashable(std)
     # Upstream rounds equal constants differently if they are NumPy's, or by the default dtype.
     numbers = (n for c in constants for n in (c if isinstance(c, tuple) else [c]))
-    return _shared(pillow, (torch.get_default_dtype(), *map(type, numbers)), resample, *constants)
+    return _shared(state, (torch.get_default_dtype(), *map(type, numbers)), resample, *constants)
+
+
+@lru_cache(maxsize=64)
+def with_filter(steps: TorchSteps | PillowSteps, resample: Any) -> TorchSteps | PillowSteps:
+    return steps_for(steps.state, resample, steps.scale, steps.mean, steps.std)
 
 
 @lru_cache(maxsize=64)

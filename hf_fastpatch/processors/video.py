@@ -1,169 +1,152 @@
-"""The video processors."""
+"""The video processors' side of a call."""
 
-from dataclasses import dataclass, field
-from functools import cache
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from transformers.feature_extraction_utils import BatchFeature
+from transformers.video_utils import make_batched_metadata
 
 from ..engines.portable.patches import as_tensor
-from ..pictures import Size
 from ..plan import Frame
-from ..sources.files import FileImage
-from . import compat
+from ..sources.arrays import plain
+from ..sources.image_files import open_image
+from ..sources.locations import is_url, locate
+from . import upstream
 from .base import FastPatchMixin
-from .inputs import Reading, is_url, read_frame
-from .planning import Call, Options, plan_call
-from .settings import settings_from
-from .video_inputs import batch_videos, look_up, numbered
+from .frames import Reading, read_frame, with_divisor
+from .loader import loader_for
+from .options import Options
+from .overrides import ClassState, Declined, is_foreign, state_of
+from .planning import Job, plan_job
+from .settings import Settings, resolve
+from .video_files import read_video
+from .video_inputs import FrameFiles, batch_videos
 
 
-@dataclass
-class _Request:
-    """Passes through upstream's `preprocess` as the videos, and collects what it resolves."""
-
-    videos: list[Any]
-    metadata_to_size: list[Any] = field(default_factory=list)
-    preparation: dict[str, Any] = field(default_factory=dict)
-    arguments: dict[str, Any] = field(default_factory=dict)
-
-
-class _Sized(Exception):
-    pass
-
-
-class _SizeReporter(compat.BaseVideoProcessor):
-    def resize(self, image: Any, size: Any, *args: Any, **kwargs: Any) -> Any:
-        raise _Sized(size.height, size.width)
-
-
-@cache
-def _size_probe(upstream: Any) -> Any:
-    """Upstream's class, stopped at the moment when its size rule has run."""
-    return type("SizeProbe", (upstream, _SizeReporter), {})
-
-
-def _frames(index: int, video: Any, reading: Reading) -> list[Frame]:
+def _frames(index: int, video: list[Any], reading: Reading) -> list[Frame]:
     return [read_frame(f"video {index}, frame {i}", f, reading) for i, f in enumerate(video)]
 
 
-class _VideoMixin(FastPatchMixin):
-    _values_key = "pixel_values_videos"
-    _grid_key = "video_grid_thw"
-    _type_key = "video_processor_type"
+def _stand_in(video: Any, frames: list[Frame] | None) -> Any:
+    """What upstream would take a video's default metadata from. Of files it knows no size."""
+    if frames is None or isinstance(video, FrameFiles):
+        return [""] * len(frames or "?")
+    return np.broadcast_to(np.uint8(0), (len(frames), 3, *frames[0].size))
 
-    def preprocess(self, videos: Any, **kwargs: Any) -> BatchFeature:
-        """Upstream's `preprocess`, with the options `output_dtype`, `out` and `cpu_exact`."""
+
+def _sampled(
+    processor: Any, videos: list[Any], settings: Settings, options: Options
+) -> tuple[list[list[Frame]], Any]:
+    """Each video's chosen frames, and the metadata."""
+    try:
+        given = settings.heard.preparation["video_metadata"]
+        sampler = settings.heard.preparation["sample_indices_fn"]
+    except KeyError as error:
+        raise Declined(f"this version of transformers has no setting {error}", True) from error
+    files = sum(len(video) for video in videos if isinstance(video, FrameFiles))
+    reading = Reading.of(settings, options, files)
+    whole = [_frames(i, v, reading) if isinstance(v, list) else None for i, v in enumerate(videos)]
+    metadata = list(make_batched_metadata(list(map(_stand_in, videos, whole)), given))
+    clips = []
+    for index, frames in enumerate(whole):
+        if frames is None:
+            frames, metadata[index] = read_video(processor.fetch_videos, videos[index], sampler)
+            frames = [with_divisor(frame, options.input_divisor) for frame in frames]
+        elif sampler:
+            chosen = metadata[index].frames_indices = sampler(metadata=metadata[index])
+            frames = [frames[int(number)] for number in chosen]
+        if not frames:
+            raise ValueError(f"no frame of video {index} was sampled; raise fps or num_frames")
+        clips.append(frames)
+    return clips, metadata if any(whole) else tuple(metadata)
+
+
+def _as_path(source: Any, scope: ExitStack) -> str:
+    content = source if is_url(source) else locate(source, upstream.download).content
+    if isinstance(content, str):
+        return content
+    path = Path(scope.enter_context(tempfile.TemporaryDirectory()), "video")
+    path.write_bytes(content)
+    return os.fspath(path)
+
+
+class VideoMixin(FastPatchMixin):
+    _values_key = "pixel_values_videos"
+
+    def preprocess(self, videos: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return self._upstream.preprocess(self, videos, **kwargs)
+            return self._pass_through(videos, (), kwargs)
         return self._run(videos, kwargs)
 
-    def _gather(self, inputs: Any) -> list[Any]:
-        def fetch(frame: Any) -> Any:
-            if is_url(frame):
-                return self._upstream.fetch_images(self, frame)
-            return FileImage(frame, compat.to_rgb) if isinstance(frame, str) else frame
+    def _setting(self, name: str, kwargs: dict[str, Any]) -> Any:
+        return kwargs.get(name, getattr(self, name, None))
 
-        return [v if isinstance(v, str) else list(map(fetch, v)) for v in batch_videos(inputs)]
+    def _receives_calls_directly(self) -> bool:
+        """Someone else's `preprocess` or `__call__` would expect videos as the user gave them."""
+        entries = self.preprocess, type(self).__call__
+        return not any(map(is_foreign, entries))
 
-    def _decode_and_sample_videos(self, videos: Any, *args: Any, **kwargs: Any) -> Any:
-        decode_and_sample = self._upstream._decode_and_sample_videos
-        if not isinstance(videos, _Request):
-            return decode_and_sample(self, videos, *args, **kwargs)
-        request, files = videos, [isinstance(video, str) for video in videos.videos]
-        if all(files):
-            request.videos, metadata = decode_and_sample(self, request.videos, *args, **kwargs)
-            return request, metadata
-        if any(files):
-            raise ValueError(
-                f"video {files.index(True)} is a file, among videos that are frames; "
-                "decode it first, or pass it in a call of its own"
-            )
-        stand_ins = [numbered(0, len(video)) for video in request.videos]
-        sampled, metadata = decode_and_sample(self, stand_ins, *args, **kwargs)
-        request.videos = list(map(look_up, sampled, request.videos))
-        if kwargs["video_metadata"] is None:
-            request.metadata_to_size = metadata
-        return request, metadata
+    def _batch(self, inputs: Any) -> list[Any]:
+        def open_frame(source: Any) -> Any:
+            if isinstance(source, str) and state_of(type(self)).has_own_loader:
+                return self._upstream.fetch_images(self, source)
+            return open_image(source, loader_for(self._upstream))
 
-    def _prepare_input_videos(self, videos: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(videos, _Request):
-            return self._upstream._prepare_input_videos(self, videos, *args, **kwargs)
-        videos.preparation = kwargs
+        return batch_videos(inputs, open_frame)
+
+    def _gather(self, inputs: Any, kwargs: dict[str, Any]) -> list[Any]:
+        videos = self._batch(inputs)
+        # Without a count or a frame rate to go by, sampling would drop most of the files.
+        guided = kwargs.get("num_frames") or kwargs.get("video_metadata")
+        if self._setting("do_sample_frames", kwargs) and not guided:
+            for index, video in enumerate(videos):
+                if isinstance(video, FrameFiles):
+                    raise ValueError(
+                        f"video {index} is {len(video)} frame files, which have no frame rate to "
+                        "sample by. Pass do_sample_frames=False to use them all, or give "
+                        "num_frames or video_metadata."
+                    )
         return videos
 
-    def _preprocess(self, videos: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(videos, _Request):
-            return self._upstream._preprocess(self, videos, *args, **kwargs)
-        videos.arguments = kwargs
-        return {}
-
-    def _resized(self, arguments: dict[str, Any], frames: int, height: int, width: int) -> Size:
-        probe = object.__new__(_size_probe(self._upstream))
-        for cls in reversed(self._later_classes()):
-            vars(probe).update((k, v) for k, v in vars(cls).items() if not callable(v))
-        vars(probe).update(vars(self))
-        # Upstream's Qwen3 rule refuses a video shorter than the patch that it would be padded to.
-        frames = max(frames, arguments["temporal_patch_size"])
-        shape_only = torch.empty((frames, 3, height, width), dtype=torch.uint8, device="meta")
-        try:
-            probe._preprocess(videos=[shape_only], **arguments)
-        except _Sized as sized:
-            return sized.args[0], sized.args[1]
-        raise RuntimeError("this version of transformers does not fit hf_fastpatch; upgrade it")
-
-    def _plan(self, inputs: list[Any], options: Options, kwargs: dict[str, Any]) -> Call:
-        request = _Request(inputs)
-        extras = self._upstream.preprocess(self, request, **kwargs)
-        settings = settings_from({**request.arguments, **request.preparation}, video=True)
-        clips = [_frames(i, video, settings.reading) for i, video in enumerate(request.videos)]
-        for index, frames in enumerate(clips):
-            if not frames:
-                raise ValueError(f"no frame of video {index} was sampled; raise fps or num_frames")
-        stills = len(clips) > 1 and isinstance(inputs[0], str) and max(map(len, clips)) == 1
-        if stills and isinstance(self, compat.Qwen3Video):  # upstream refuses these as too short
+    def _job(
+        self, state: ClassState, inputs: list[Any], options: Options, kwargs: dict[str, Any]
+    ) -> Job:
+        settings = resolve(self, state, kwargs)
+        clips, metadata = _sampled(self, inputs, settings, options)
+        job = plan_job(self, settings, clips, options)
+        all_files = not any(isinstance(video, list) for video in inputs)
+        if all_files and len(clips) > 1 and all(o.was_too_short for o in job.outlines):
             raise ValueError(
-                f"{inputs[0]} and the other files hold one frame each; if they are the frames of "
-                "one video, nest them three deep: videos=[[[first, second, ...]]]"
+                f"{clips[0][0].name.rpartition(',')[0]} and the other files hold one frame each; "
+                "if they are the frames of one video, nest them three deep: "
+                "videos=[[[first, second, ...]]]"
             )
-        for metadata, frames, video in zip(request.metadata_to_size, clips, inputs, strict=False):
-            from_paths = isinstance(video[0], FileImage)  # upstream reports no size for those
-            metadata.height, metadata.width = (None, None) if from_paths else frames[0].size
+        for key, value in settings.heard.additions.items():
+            job.additions[key] = metadata if value is upstream.METADATA else value
+        return job
 
-        def rule(frames: int, height: int, width: int) -> Size:
-            return self._resized(request.arguments, frames, height, width)
-
-        call = plan_call(clips, settings, options, rule)
-        call.extras = extras
-        return call
-
+    @contextmanager
     def _for_upstream(
-        self, inputs: list[Any], kwargs: dict[str, Any]
-    ) -> tuple[list[Any], dict[str, Any]]:
-        convert_rgb, data_format = (
-            kwargs.get(name, getattr(self, name))
-            for name in ("do_convert_rgb", "input_data_format")
+        self, inputs: list[Any], options: Options, kwargs: dict[str, Any]
+    ) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+        convert_rgb, layout = (
+            self._setting(n, kwargs) for n in ("do_convert_rgb", "input_data_format")
         )
-        reading = Reading(compat.ImageProcessor, convert_rgb, data_format, False, video=True)
+        state, divisor = state_of(type(self)), options.input_divisor
+        reading = Reading(state, True, convert_rgb, layout, divisor=divisor)
 
-        def stack(index: int, video: Any) -> torch.Tensor:
+        def stack(index: int, video: list[Any]) -> torch.Tensor:
             frames = _frames(index, video, reading)
-            return torch.stack([as_tensor(f.load(), f.device)[: f.channels] for f in frames])
+            return torch.stack([as_tensor(plain(f.load()), f.device)[: f.channels] for f in frames])
 
-        videos = [v if isinstance(v, str) else stack(i, v) for i, v in enumerate(inputs)]
-        return videos, {**kwargs, "input_data_format": "channels_first"}
-
-
-class FastPatchQwen2VLVideoProcessor(_VideoMixin, compat.Qwen2Video):
-    """Upstream's Qwen2-VL and Qwen2.5-VL video processor, bit for bit, in one fused pass."""
-
-    _upstream = compat.Qwen2Video
-    valid_kwargs = compat.with_options(_upstream)
-
-
-class FastPatchQwen3VLVideoProcessor(_VideoMixin, compat.Qwen3Video):
-    """Upstream's Qwen3-VL video processor, bit for bit, in one fused pass."""
-
-    _upstream = compat.Qwen3Video
-    valid_kwargs = compat.with_options(_upstream)
+        with ExitStack() as scope:
+            videos = [
+                stack(index, video) if isinstance(video, list) else _as_path(video, scope)
+                for index, video in enumerate(inputs)
+            ]
+            yield videos, {**kwargs, "input_data_format": "channels_first"}

@@ -1,57 +1,81 @@
-"""Lets upstream batch and sample videos without copying their pixels.
-
-Upstream stacks frames as it batches them, and gathers them as it samples. So it is handed tiny
-videos whose only pixel is each frame's number, and the real frames are looked up afterwards.
-"""
+"""Sorts whatever a user passes as videos into a flat batch, without copying any pixels."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
-from transformers.video_utils import make_batched_videos
+from PIL import Image, ImageSequence
 
-from .inputs import is_array
+from ..sources.arrays import is_array
+from ..sources.differences import is_strict, tell_of_difference
+from ..sources.locations import is_locatable, locate
+from .upstream import download
 
-
-def numbered(first: int, count: int) -> NDArray[np.int64]:
-    return np.arange(first, first + count).reshape(count, 1, 1, 1).repeat(2, axis=3)
-
-
-def look_up(numbers: NDArray[np.int64], frames: Sequence[Any]) -> list[Any]:
-    return [frames[number] for number in numbers[:, 0, 0, 0].tolist()]
+# Other formats use several frames for pages, or for a photo's preview.
+_ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")
+# In chat messages, lists stand for the batch, a conversation, and then one video's frames.
+_DEPTH_OF_FRAME_FILES = 2
 
 
-def batch_videos(videos: Any) -> list[Any]:
-    """Each video as a list of frames or of frame paths, or as a video file's name."""
-    frames: list[Any] = []
+class FrameFiles(list[Any]):
+    """A video whose frames were given as files."""
 
-    def stand_in(value: Any) -> Any:
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        if isinstance(value, list | tuple) or (is_array(value) and value.ndim == 5):
-            if len(value) == 0:
-                raise ValueError("videos holds an empty list; give every video at least one frame")
-            return [stand_in(item) for item in value]
-        if is_array(value) and value.ndim == 4:
-            if len(value) == 0:
-                raise ValueError(f"a video of shape {tuple(value.shape)} has no frames")
-            frames.extend(value)
-            return numbered(len(frames) - len(value), len(value))
-        if is_array(value) or isinstance(value, Image.Image):
-            frames.append(value)
-            return numbered(len(frames) - 1, 1)[0]
-        if not isinstance(value, str):
-            raise ValueError(f"videos holds a {type(value).__name__}; give frames, arrays or paths")
-        return value
 
-    def real(value: Any) -> Any:
-        if isinstance(value, str):
-            return value
-        return (
-            frames[value.flat[0]] if is_array(value) and value.ndim == 3 else list(map(real, value))
-        )
+class Batch(list[str]):
+    """Videos that are sorted already. A full processor sees only names, which it counts."""
 
-    return real(make_batched_videos(stand_in(videos)))
+    def __init__(self, videos: list[Any]) -> None:
+        # An Omni processor also opens the files, for their sound.
+        super().__init__(str(v) if isinstance(v, (str, os.PathLike)) else "video" for v in videos)
+        self.videos = videos
+
+
+def _is_animation(value: Any) -> bool:
+    animated = isinstance(value, Image.Image) and getattr(value, "is_animated", False)
+    return animated and value.format in _ANIMATIONS and not is_strict()
+
+
+def _frames_of(animation: Image.Image) -> list[Image.Image]:
+    name = getattr(animation, "filename", "") or "an opened animation"
+    tell_of_difference(name, ["several frames"], "transformers")
+    position = animation.tell()
+    frames = [frame.copy() for frame in ImageSequence.Iterator(animation)]
+    animation.seek(position)
+    return frames
+
+
+def _is_frame(value: Any) -> bool:
+    return isinstance(value, Image.Image) or (is_array(value) and value.ndim <= 3)
+
+
+def _sorted(value: Any, depth: int, open_frame: Callable[[Any], Any]) -> list[Any]:
+    if is_array(value) and value.ndim == 4:
+        if len(value) == 0:
+            raise ValueError(f"a video of shape {tuple(value.shape)} has no frames")
+        return [list(value)]
+    if _is_frame(value):
+        return [_frames_of(value) if _is_animation(value) else [value]]
+    if is_locatable(value):
+        # A stream may be readable only once.
+        return [locate(value, download).content if hasattr(value, "read") else value]
+    if not (isinstance(value, (list, tuple)) or is_array(value)):
+        raise ValueError(f"videos holds a {type(value).__name__}; give frames, arrays or files")
+    items = list(value)
+    frames = sum(map(_is_frame, items))
+    # Iterating over an animation gives one object again and again, which is not several videos.
+    animations = all(map(_is_animation, items)) and len(set(map(id, items))) == len(items)
+    if items and frames == len(items) and not animations:
+        return [items]
+    files = sum(map(is_locatable, items))
+    if files and frames + files == len(items) and (frames or depth >= _DEPTH_OF_FRAME_FILES):
+        return [FrameFiles(open_frame(item) if is_locatable(item) else item for item in items)]
+    return [video for item in items for video in _sorted(item, depth + 1, open_frame)]
+
+
+def batch_videos(videos: Any, open_frame: Callable[[Any], Any]) -> list[Any]:
+    """Each video as a list of frames, or as the video file that it was given as."""
+    if isinstance(videos, Batch):
+        return videos.videos
+    if not (batch := _sorted(videos, 0, open_frame)):
+        raise ValueError("videos is an empty list; give at least one, or pass videos=None")
+    return batch

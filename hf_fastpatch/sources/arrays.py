@@ -41,13 +41,16 @@ def array_frame(name: str, array: Array) -> Frame:
 
 def _upright_and_opaque(picture: Stored) -> Pixels:
     if picture.orientation == 1 and picture.blend is None:
-        return picture.pixels
+        pixels = picture.pixels
+        if isinstance(pixels, Image.Image):
+            return pixels if pixels.mode == "RGB" else pixels.convert("RGB")
+        return pixels[:3] if len(pixels) == 4 and not picture.divisor else pixels
     parts, side_by_side, blend = view_of(picture)
-    pixels = np.concatenate([part.transpose(1, 2, 0) for part in parts], int(side_by_side))
+    joined = np.concatenate([part.transpose(1, 2, 0) for part in parts], int(side_by_side))
     if blend is not None:
-        for rows in np.array_split(pixels, 1 + pixels[..., 0].size // _BLENDED_AT_ONCE):
+        for rows in np.array_split(joined, 1 + joined[..., 0].size // _BLENDED_AT_ONCE):
             rows[..., :3] = blend[rows[..., 3:], rows[..., :3]]
-    return pixels[..., :3].transpose(2, 0, 1)
+    return joined[..., :3].transpose(2, 0, 1)
 
 
 def plain(picture: Picture) -> Pixels:

@@ -6,7 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..pictures import Stored
+from ..pictures import Pixels, Stored
+from .views import view_of
+
+_SCANNED_AT_ONCE = 1 << 18  # pixels
 
 
 def to_eight_bits(image: Image.Image) -> Image.Image:
@@ -43,3 +46,14 @@ def on_white(image: Image.Image, orientation: int = 1) -> Stored:
     image = to_eight_bits(image)
     mode, blend = ("RGBA", white_blend()) if has_transparency(image) else ("RGB", None)
     return Stored(image if image.mode == mode else image.convert(mode), orientation, blend)
+
+
+def hides_colour(rgba: Pixels) -> bool:
+    """Whether any pixel is neither opaque nor white, so that putting it on white changes it."""
+    for part in view_of(Stored(rgba, blend=white_blend())).parts:
+        words = part.transpose(1, 2, 0).view("<u4")
+        for rows in np.array_split(words, 1 + words.size // _SCANNED_AT_ONCE):
+            opaque = rows.min(initial=0xFF000000) == 0xFF000000
+            if not opaque and (rows[rows < 0xFF000000] & 0xFFFFFF).min() < 0xFFFFFF:
+                return True
+    return False

@@ -14,6 +14,8 @@ import PIL
 from numpy.typing import NDArray
 from PIL import Image
 
+_POINTER = np.dtype(np.intp).str
+
 
 class Borrowed:
     """Memory for `np.asarray`, which stays valid for as long as `owner` lives."""
@@ -48,7 +50,7 @@ def _views(image: Image.Image) -> list[NDArray[np.uint8]] | None:
     expected = len(image.mode), width, height, 4, 4 * width
     if found != expected or header.rows8 or not header.rows or header.rows != header.rows32:
         return None
-    rows = np.frombuffer((ctypes.c_ssize_t * height).from_address(header.rows), np.intp)
+    rows = np.asarray(Borrowed(image.im, header.rows, shape=(height,), typestr=_POINTER))
     gaps = rows[1:] - rows[:-1]
     stride = int(gaps[0]) if height > 1 else 4 * width
     breaks = [row + 1 for row in (gaps != stride).nonzero()[0].tolist()]

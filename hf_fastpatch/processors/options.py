@@ -1,0 +1,99 @@
+"""The call options that upstream does not have."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..sources.pillow_memory import blocks_of
+
+# Those that may also be set on an instance, and that a full processor passes on.
+INSTANCE_OPTIONS = ("output_dtype", "cpu_exact", "input_divisor")
+_OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Options(NamedTuple):
+    output_dtype: torch.dtype | None = None
+    cpu_exact: bool = False
+    input_divisor: float | None = None
+    out: Any = None
+
+
+def take_options(processor: Any, kwargs: dict[str, Any]) -> Options:
+    """Removes them from `kwargs`."""
+    dtype, cpu_exact, divisor = [
+        getattr(processor, name) if (value := kwargs.pop(name, None)) is None else value
+        for name in INSTANCE_OPTIONS
+    ]
+    if isinstance(dtype, str):
+        dtype = getattr(torch, dtype.removeprefix("torch."), dtype)
+    if dtype is not None and dtype not in _OUTPUT_DTYPES:
+        raise ValueError(f"output_dtype must be one of {_OUTPUT_DTYPES}, not {dtype!r}")
+    if divisor is not None and not (isinstance(divisor, (int, float)) and 1 <= divisor < 2**24):
+        raise ValueError(f"input_divisor must be a number from 1 up, such as 255, not {divisor!r}")
+    return Options(dtype, bool(cpu_exact), divisor, kwargs.pop("out", None))
+
+
+def checked_out(
+    out: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    if isinstance(out, np.ndarray) and out.flags.writeable and out.flags.c_contiguous:
+        out = torch.from_numpy(out)
+    if not isinstance(out, torch.Tensor) or not out.is_contiguous() or out.requires_grad:
+        raise ValueError("out= must be a contiguous, writable tensor or array without gradients")
+    if (tuple(out.shape), out.dtype, out.device) != (tuple(shape), dtype, device):
+        raise ValueError(
+            f"out= must be {dtype} of shape {tuple(shape)} on {device}, but it is {out.dtype} of "
+            f"shape {tuple(out.shape)} on {out.device}. Slice a larger buffer to the rows needed, "
+            "and set output_dtype= for a 16-bit one."
+        )
+    return out
+
+
+def _addresses(value: Any) -> range:
+    """From the lowest byte that it occupies to the highest."""
+    if isinstance(value, Image.Image) and value.readonly and value.mode in ("RGB", "RGBA", "RGBX"):
+        value = next(iter(blocks_of(value) or ()), None)  # it may have been made from an array
+    if isinstance(value, torch.Tensor) and not value.is_meta:
+        first, strides = value.data_ptr(), [step * value.itemsize for step in value.stride()]
+    elif isinstance(value, np.ndarray):
+        first, strides = value.ctypes.data, list(value.strides)
+    else:
+        return range(0)
+    reaches = [(side - 1) * stride for side, stride in zip(value.shape, strides, strict=True)]
+    low, high = (sum(bound(reach, 0) for reach in reaches) for bound in (min, max))
+    return range(first + low, first + high + value.itemsize)
+
+
+def refuse_overlap(out: Any, pictures: Iterable[Any]) -> None:
+    written = _addresses(out)
+    for read in map(_addresses, pictures):
+        if read.start < written.stop and written.start < read.stop:
+            raise ValueError(
+                "out= shares memory with the input, which would be overwritten before it is read; "
+                "give it a buffer of its own"
+            )
+
+
+def as_returned(values: torch.Tensor, as_array: bool) -> Any:
+    if not as_array:
+        return values
+    if values.dtype == torch.bfloat16:
+        raise ValueError('NumPy has no bfloat16; pass return_tensors="pt"')
+    return values.numpy()
+
+
+def applied(options: Options, values: Any, device: Any = None) -> Any:
+    """The pixel values that upstream's own code has made, as the options would have them."""
+    if device is None and options.output_dtype is None and options.out is None:
+        return values
+    as_list = isinstance(values, list)
+    as_array = isinstance(values[0] if as_list else values, np.ndarray)
+    tensor = torch.stack([*map(torch.as_tensor, values)]) if as_list else torch.as_tensor(values)
+    tensor = tensor.to(device=device, dtype=options.output_dtype)
+    if options.out is not None:
+        tensor = checked_out(options.out, tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
+    returned = as_returned(tensor, as_array)
+    return list(returned) if as_list else returned
