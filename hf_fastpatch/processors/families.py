@@ -22,10 +22,65 @@ class Family(NamedTuple):
         return self.name.endswith("VideoProcessor")
 
 
+def _video_of(image: Family) -> Family:
+    return image._replace(name=image.name.replace("ImageProcessor", "VideoProcessor"))
+
+
+def _with_video(image: Family) -> tuple[Family, Family]:
+    return image, _video_of(image)
+
+
+_KIMI = Family("kimi_k25", "Kimi_K25ImageProcessor", "Kimi K2.5", merge=None, temporal=None)
+_PIXEL_BY_PIXEL = Family("", "", "", merge=None, temporal=None, channels_last=True, token_side=None)
+_GEMMA = _PIXEL_BY_PIXEL._replace(token_side="pooling_kernel_size", probe_scale=2)
+_GEMMA_UNIFIED = _PIXEL_BY_PIXEL._replace(
+    patch=("patch_size", "pooling_kernel_size"), probe_scale=2
+)
+
+
+def _like(layout: Family, model: str, name: str, title: str) -> Family:
+    return layout._replace(model=model, name=name, title=title)
+
+
 QWEN_IMAGES = Family("qwen2_vl", "Qwen2VLImageProcessor", "Qwen-VL, every version")
 QWEN2_VIDEO = Family("qwen2_vl", "Qwen2VLVideoProcessor", "Qwen2-VL and Qwen2.5-VL")
 QWEN3_VIDEO = Family("qwen3_vl", "Qwen3VLVideoProcessor", "Qwen3-VL and later")
-FAMILIES = (QWEN_IMAGES, QWEN2_VIDEO, QWEN3_VIDEO)
+FAMILIES = (
+    QWEN_IMAGES,
+    QWEN2_VIDEO,
+    QWEN3_VIDEO,
+    *_with_video(Family("cohere_compass", "CohereCompassImageProcessor", "Cohere Compass")),
+    *_with_video(
+        Family(
+            "cosmos3_edge",
+            "Cosmos3EdgeImageProcessor",
+            "Cosmos3-Edge",
+            temporal=None,
+            channels_last=True,
+        )
+    ),
+    _like(_GEMMA, "embedding_gemma2", "EmbeddingGemma2VideoProcessor", "EmbeddingGemma 2"),
+    Family("ernie4_5_vl_moe", "Ernie4_5_VLMoeImageProcessor", "ERNIE 4.5 VL", temporal=None),
+    *_with_video(_like(_GEMMA, "gemma4", "Gemma4ImageProcessor", "Gemma 4")),
+    *_with_video(
+        _like(_GEMMA_UNIFIED, "gemma4_unified", "Gemma4UnifiedImageProcessor", "Gemma 4 Unified")
+    ),
+    *_with_video(Family("glm4v", "Glm4vImageProcessor", "GLM-4.1V and GLM-4.5V")),
+    *_with_video(Family("glm46v", "Glm46VImageProcessor", "GLM-4.6V and GLM-OCR")),
+    *_with_video(Family("glm5_next", "Glm5NextImageProcessor", "GLM-5 Next")),
+    Family("glm_image", "GlmImageImageProcessor", "GLM-Image"),
+    *_with_video(Family("glmga", "GlmgaImageProcessor", "GLM-GA")),
+    Family("hunyuan_vl", "HunYuanVLImageProcessor", "HunYuan-VL and HunyuanOCR", merge=None),
+    *_with_video(Family("hy_v4_vl", "HYV4VLImageProcessor", "HY-V4-VL", merge=None)),
+    _KIMI,
+    _video_of(_KIMI)._replace(token_depth="temporal_patch_size"),
+    *_with_video(Family("minimax_m3_vl", "MiniMaxM3VLImageProcessor", "MiniMax-M3")),
+    _like(_PIXEL_BY_PIXEL, "neomme", "NeoMMEImageProcessor", "NeoMME"),
+    *_with_video(Family("ovis2_5", "Ovis2_5ImageProcessor", "Ovis2.5")),
+    Family("paddleocr_vl", "PaddleOCRVLImageProcessor", "PaddleOCR-VL", merge=None),
+    _like(_PIXEL_BY_PIXEL, "siglip2", "Siglip2ImageProcessor", "SigLIP 2 NaFlex"),
+    Family("video_llama_3", "VideoLlama3ImageProcessor", "VideoLLaMA 3"),
+)
 _BY_NAME = {family.name: family for family in FAMILIES}
 
 
