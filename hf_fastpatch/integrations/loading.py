@@ -9,6 +9,7 @@ from typing import Any
 from ..once import say_once
 from ..processors.families import family_of
 from .hooks import Undo, when_imported, wrap_classmethod
+from .pillow import patch as patch_pillow
 from .registration import AUTO_CLASSES, register_with
 
 _switched_on: dict[str, ExitStack] = {}
@@ -56,18 +57,25 @@ def _patch_processors(undo: ExitStack) -> None:
         undo.callback(when_imported(module, partial(register_with, *names)))
 
 
+def _patch_pillow(undo: ExitStack) -> None:
+    undo.callback(when_imported("PIL.Image", patch_pillow))
+
+
 def _switch_off(name: str) -> None:
     if undo := _switched_on.pop(name, None):
         undo.close()
 
 
-def enable() -> AbstractContextManager[Any]:
+def enable(*, pillow: bool = False) -> AbstractContextManager[Any]:
     """From now on, every `from_pretrained` that would build a supported processor builds ours.
 
+    With `pillow`, our kernel also serves `PIL.Image.Image.resize`, with the same bytes.
     In a `with` statement, the earlier state returns at its end.
     """
     scope = ExitStack()
     wanted = {"processors": _patch_processors}
+    if pillow:
+        wanted["pillow"] = _patch_pillow
     for name, patch in wanted.items():
         if name not in _switched_on:
             patch(_switched_on.setdefault(name, ExitStack()))
