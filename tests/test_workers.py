@@ -4,6 +4,7 @@ import copy
 import gc
 import multiprocessing
 import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,6 +25,7 @@ from support import (
     picture,
     upstream,
 )
+from test_shared_buffers import buffer_of
 
 from hf_fastpatch.engines import buffers, choice
 
@@ -49,8 +51,10 @@ def test_data_loader(method):
     loader = torch.utils.data.DataLoader(
         images, 1, num_workers=2, collate_fn=ours(), multiprocessing_context=method, timeout=200
     )
-    for batch, image in zip(list(loader), images, strict=True):
+    batches = list(loader)
+    for batch, image in zip(batches, images, strict=True):
         assert_same(batch, upstream()(image))
+    assert sys.platform != "linux" or buffer_of(batches[-1]["pixel_values"])
 
 
 @linux_only
