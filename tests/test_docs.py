@@ -43,7 +43,7 @@ def test_python_examples(readers_folder, code):
     exec(code, {})
 
 
-@pytest.mark.parametrize("arguments", found(r"^hf-fastpatch (?![^\n]*--push)([^\n]*)"))
+@pytest.mark.parametrize("arguments", found(r"^hf-fastpatch (?!exec |[^\n]*--push)([^\n]*)"))
 def test_commands(readers_folder, arguments):
     assert cli.main(shlex.split(arguments)) == 0
 

@@ -33,6 +33,12 @@ def _parser() -> argparse.ArgumentParser:
             )
         return sub
 
+    summary = "Run a command with hf_fastpatch on in every Python process under it."
+    launch = commands.add_parser(
+        "exec", help=summary, description=summary, usage="%(prog)s -- COMMAND ..."
+    )
+    launch.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND ...")
+
     verify = command(
         "verify",
         "Compare our bytes and speed with upstream's; exit 1 on any difference.",
