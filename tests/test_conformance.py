@@ -25,6 +25,7 @@ from support import (
 )
 
 from hf_fastpatch import explain
+from hf_fastpatch.processors.upstream import Twins
 
 INPUTS = noise(4, 70, 90, 3)
 torch_classes = pytest.mark.parametrize("cls", [Fast, Video2, Video3])
@@ -182,3 +183,12 @@ def test_settings_are_read_at_every_call():
             processor.patch_size = patch
             processor.size["longest_edge"] = patch * 100
         assert_same(*(processor(picture()) for processor in pair))
+
+
+def test_a_repeated_call_asks_upstream_nothing(monkeypatch):
+    processor = ours()
+    expected = processor(picture())
+    monkeypatch.setattr(Twins, "listen", None)
+    monkeypatch.setattr(Twins, "dry_run", None)
+    assert_same(processor(picture()), expected)
+    assert explain(processor, picture())[0].engine == "native"

@@ -1,7 +1,7 @@
 """What the image and the video processors share: the course of a call, and saving."""
 
 import copy
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 from typing import Any, ClassVar
 
 import torch
@@ -64,8 +64,8 @@ class FastPatchMixin:
         raise NotImplementedError
 
     def _for_upstream(
-        self, inputs: list[Any], options: Options, kwargs: dict[str, Any]
-    ) -> AbstractContextManager[tuple[list[Any], dict[str, Any]]]:
+        self, inputs: list[Any], options: Options, kwargs: dict[str, Any], scope: ExitStack
+    ) -> tuple[list[Any], dict[str, Any]]:
         """The inputs and keywords in a form that upstream's own code reads rightly."""
         raise NotImplementedError
 
@@ -101,7 +101,8 @@ class FastPatchMixin:
         return result
 
     def _run_upstream(self, inputs: list[Any], options: Options, kwargs: dict[str, Any]) -> Any:
-        with self._for_upstream(inputs, options, kwargs) as (inputs, kwargs):
+        with ExitStack() as scope:
+            inputs, kwargs = self._for_upstream(inputs, options, kwargs, scope)
             device = None
             if options.cpu_exact and not upstream.uses_pillow(self._upstream):
                 device = kwargs.get("device", getattr(self, "device", None))

@@ -1,8 +1,7 @@
 """The image processors' side of a call."""
 
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -89,9 +88,10 @@ class ImageMixin(FastPatchMixin):
         clips = [[read_frame(f"image {i}", image, reading)] for i, image in enumerate(inputs)]
         return plan_job(self, settings, clips, options)
 
-    @contextmanager
     def _for_upstream(
-        self, inputs: list[Any], options: Options, kwargs: dict[str, Any]
-    ) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+        self, inputs: list[Any], options: Options, kwargs: dict[str, Any], scope: ExitStack
+    ) -> tuple[list[Any], dict[str, Any]]:
         named = enumerate(inputs)
-        yield [digestible(f"image {i}", image, options.input_divisor) for i, image in named], kwargs
+        return [
+            digestible(f"image {i}", image, options.input_divisor) for i, image in named
+        ], kwargs

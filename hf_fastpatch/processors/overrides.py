@@ -51,6 +51,7 @@ class ClassState:
         own_globals, fetcher_globals = (
             vars(sys.modules[c.__module__]) for c in (upstream, fetcher)
         )
+        own_globals.setdefault("__warningregistry__", {})  # or a first warning would be a change
         self._live = [*map(vars, cls.__mro__[:-1]), own_globals, fetcher_globals]
         self._seen = [dict(namespace) for namespace in self._live]
 
@@ -82,11 +83,14 @@ class ClassState:
             is_foreign(own_globals.get(name)) for name in _names_used_by(upstream)
         )
         self._cls = cls
+        self._twins: Twins | None = None
         self.verdicts: dict[object, str | None] = {}  # of the conformance check
 
-    @functools.cached_property
+    @property
     def twins(self) -> Twins:
-        return Twins(self._cls, self.upstream)
+        # Not a cached_property, whose lock in Python 3.11 a forked child could inherit held.
+        self._twins = self._twins or Twins(self._cls, self.upstream)
+        return self._twins
 
     def is_current(self) -> bool:
         try:

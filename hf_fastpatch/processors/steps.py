@@ -28,12 +28,7 @@ class _Steps:
     scale: float | None
     mean: Any  # None when not normalising
     std: Any
-
-    @property
-    def filter(self) -> str:
-        if isinstance(self.resample, int):
-            return Image.Resampling(self.resample).name.lower()
-        return str(getattr(self.resample, "value", self.resample))
+    filter: str
 
     def affine(self) -> NDArray[np.float32]:
         constants = np.array([[1, 0, 1]] * 3, np.float32)
@@ -81,9 +76,16 @@ class PillowSteps(_Steps):
 
 
 @lru_cache(maxsize=64)
-def _shared(state: ClassState, types: object, *settings: Any) -> TorchSteps | PillowSteps:
+def _shared(
+    state: ClassState, types: object, resample: Any, *constants: Any
+) -> TorchSteps | PillowSteps:
+    is_pillows = isinstance(resample, int)
+    name = Image.Resampling(resample).name if is_pillows else getattr(resample, "value", resample)
     steps = PillowSteps if upstream.uses_pillow(state.upstream) else TorchSteps
-    return steps(state, upstream.bare(state.upstream), *settings)
+    scale, mean, std = constants
+    return steps(
+        state, upstream.bare(state.upstream), resample, scale, mean, std, str(name).lower()
+    )
 
 
 def _hashable(values: Any) -> Any:

@@ -22,6 +22,7 @@ import torch
 import transformers
 from PIL import Image
 
+from ..once import first_use
 from ..pictures import Array, Size
 from ..rebinding import Overlay, rebound
 from .families import QWEN_IMAGES, Family
@@ -186,7 +187,8 @@ class Twins:
     def listen(self, processor: Any, kwargs: dict[str, Any]) -> Heard:
         listener = bare(self._listener, **vars(processor), heard=(heard := Heard()))
         pixels = [np.zeros((3, 2, 2), np.uint8)]
-        heard.additions = self._upstream.preprocess(listener, pixels, **kwargs)
+        with first_use:  # its validation imports a module at every call
+            heard.additions = self._upstream.preprocess(listener, pixels, **kwargs)
         if _goes_image_by_image(self._upstream):
             heard.preparation["return_tensors"] = kwargs.get("return_tensors")
         return heard

@@ -2,8 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -130,10 +129,9 @@ class VideoMixin(FastPatchMixin):
             job.additions[key] = metadata if value is upstream.METADATA else value
         return job
 
-    @contextmanager
     def _for_upstream(
-        self, inputs: list[Any], options: Options, kwargs: dict[str, Any]
-    ) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+        self, inputs: list[Any], options: Options, kwargs: dict[str, Any], scope: ExitStack
+    ) -> tuple[list[Any], dict[str, Any]]:
         convert_rgb, layout = (
             self._setting(n, kwargs) for n in ("do_convert_rgb", "input_data_format")
         )
@@ -144,9 +142,8 @@ class VideoMixin(FastPatchMixin):
             frames = _frames(index, video, reading)
             return torch.stack([as_tensor(plain(f.load()), f.device)[: f.channels] for f in frames])
 
-        with ExitStack() as scope:
-            videos = [
-                stack(index, video) if isinstance(video, list) else _as_path(video, scope)
-                for index, video in enumerate(inputs)
-            ]
-            yield videos, {**kwargs, "input_data_format": "channels_first"}
+        videos = [
+            stack(index, video) if isinstance(video, list) else _as_path(video, scope)
+            for index, video in enumerate(inputs)
+        ]
+        return videos, {**kwargs, "input_data_format": "channels_first"}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..once import first_use
 from ..pictures import SIDEWAYS, Stored, size_of
 from ..plan import Frame
 from . import image_headers, png
@@ -46,12 +47,12 @@ class Loader(NamedTuple):
 def _turns_by_xmp(loader: Loader) -> bool:
     file = io.BytesIO()
     Image.new("RGB", (2, 1)).save(file, "JPEG", xmp=b'<x tiff:Orientation="6"/>')
-    return size_of(loader.decode(file.getvalue())) == (2, 1)
+    return size_of(_upstreams(loader, file.getvalue())) == (2, 1)
 
 
 def _upstreams(loader: Loader, content: bytes) -> Any:
     """What upstream's loader gives, or None if it refuses."""
-    with suppress(Exception):
+    with first_use, suppress(Exception):  # it imports its decoder when it needs one
         return loader.decode(content)
     return None
 
