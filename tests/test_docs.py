@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 import torch
-from support import ROOT, picture
+from support import ROOT, picture, write_mp4
 
 from hf_fastpatch import cli
 
@@ -40,6 +40,8 @@ def test_python_examples(readers_folder, code):
         pytest.skip("needs TRL")
     if '"cuda"' in code and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if "clip.mp4" in code:
+        write_mp4("clip.mp4")
     exec(code, {})
 
 

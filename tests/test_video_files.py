@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import Video2, upstream
+from support import Video2, Video3, assert_parity, assert_same, noise, ours, upstream
 from transformers import video_processing_utils, video_utils
 from videos import av, needs_decoder, served, with_bytes, write_video
 
+import hf_fastpatch
 from hf_fastpatch import once
 from hf_fastpatch.processors import video_files as reading
 from hf_fastpatch.processors.video_files import read_video
@@ -216,11 +217,48 @@ def test_nothing_is_decoded_until_it_is_loaded(movie, plain_decodes):
 
 
 @pytest.mark.parametrize("step", [1, 5])
+def test_a_batch_keeps_few_decoders_open(movie, plain_decodes, monkeypatch, step):
+    alive, create = weakref.WeakSet(), decoders.VideoDecoder.__init__
+
+    def spy(self, *args, **kwargs):
+        alive.add(self)
+        create(self, *args, **kwargs)
+
+    expected, _ = fetch_videos(movie, sample_indices_fn=every(step))
+    monkeypatch.setattr(decoders.VideoDecoder, "__init__", spy)
+    monkeypatch.setattr(video_files, "_waiting", weakref.WeakSet())
+    batch = [read_video(fetch_videos, movie, every(step))[0] for _ in range(7)]
+    assert len(alive) == 4
+    assert all(torch.equal(loaded(frames), expected) for frames in batch)
+    assert not alive
+
+
+@pytest.mark.parametrize("step", [1, 5])
 def test_frames_load_in_any_order(movie, plain_decodes, step):
     frames, _ = read_video(fetch_videos, movie, every(step))
     expected, _ = fetch_videos(movie, sample_indices_fn=every(step))
     for position in (3, 3, 1, -1, -1, 0, 2):
         assert torch.equal(frames[position].load(), expected[position])
+
+
+@pytest.mark.parametrize("cls", [Video2, Video3])
+def test_a_processor_decodes_each_frame_once_and_explain_decodes_none(
+    movie, plain_decodes, threads, monkeypatch, cls
+):
+    monkeypatch.setattr(video_files, "_SKIPPING_FROM_PIXELS", 10**9)
+    sampling = {"do_sample_frames": True, "fps": 1.75, "return_metadata": True}
+    assert_parity([movie, movie], cls=cls, **sampling)
+    plain_decodes.clear()
+    hf_fastpatch.explain(ours(cls), movie, **sampling)
+    assert not plain_decodes
+    (metadata,) = ours(cls)(movie, **sampling)["video_metadata"]
+    assert plain_decodes == [1] * len(metadata.frames_indices)
+
+
+def test_a_batch_may_mix_files_and_frames(movie, plain_decodes):
+    decoded, frames = fetch_videos(movie)[0], torch.from_numpy(noise(4, 3, 40, 60))
+    mixed = ours(Video2)([movie, frames, Path(movie).read_bytes()])
+    assert_same(mixed, upstream(Video2)([decoded, frames, decoded]))
 
 
 def test_any_sampler(movie):

@@ -50,11 +50,18 @@ _WRAPPED = {
 }
 
 
+def _patch_qwen_vl_utils(package: ModuleType) -> Undo:
+    from .vision_info import patch
+
+    return patch(package)
+
+
 def _patch_processors(undo: ExitStack) -> None:
     for module, wrapping in _WRAPPED.items():
         undo.callback(when_imported(module, partial(_wrap, *wrapping)))
     for module, names in AUTO_CLASSES.items():
         undo.callback(when_imported(module, partial(register_with, *names)))
+    undo.callback(when_imported("qwen_vl_utils", _patch_qwen_vl_utils))
 
 
 def _patch_pillow(undo: ExitStack) -> None:

@@ -1,84 +1,156 @@
-"""qwen-vl-utils' `process_vision_info`, with our kernel in place of Pillow's resize."""
+"""Fast forms of qwen-vl-utils' public functions, and the patch that puts them in their place."""
 
-import base64
-import io
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
-import torch
+import torchvision
 from PIL import Image
 
-from ..engines.threads import parallel_map
-from ..ops.pillow import resize_image
-from ..pictures import Size
-
-try:
-    from qwen_vl_utils import vision_process as stock
-except ImportError as error:
-    raise ImportError(
-        'process_vision_info builds on qwen-vl-utils. Run: pip install "qwen-vl-utils>=0.0.14"'
-    ) from error
+from ..once import first_use, say_once
+from ..sources.locations import Location, is_locatable, is_url
+from ..sources.video_files import NO_DECODER, locate_video, torchcodec_decoders
+from . import vision_checks as checks
+from . import vision_fetching as fetching
+from .vision_fetching import Element, Fetch, image_key, tidied
 
 
-def _source(element: dict[str, Any]) -> Any:
-    return element["image"] if "image" in element else element["image_url"]
-
-
-def _open(source: Any) -> Image.Image | None:
-    """None for what is left to qwen-vl-utils: URLs, and whatever it refuses."""
-    if isinstance(source, Image.Image):
-        return source
-    if not isinstance(source, str) or source.startswith(("http://", "https://")):
-        return None
-    if not source.startswith("data:image"):
-        return Image.open(source.removeprefix("file://"))
-    _, marker, payload = source.partition("base64,")
-    return Image.open(io.BytesIO(base64.b64decode(payload))) if marker else None
-
-
-def _target_size(element: dict[str, Any], image: Image.Image, patch: int) -> Size:
-    factor = int(patch * stock.SPATIAL_MERGE_SIZE)
-    if "resized_height" in element and "resized_width" in element:
-        return stock.smart_resize(element["resized_height"], element["resized_width"], factor)
-    budget = element.get("min_pixels"), element.get("max_pixels")
-    return stock.smart_resize(image.height, image.width, factor, *budget)
-
-
-def _fetch_image(element: dict[str, Any], patch: int) -> Image.Image:
-    image = _open(_source(element))
-    if image is None:
-        return stock.fetch_image(element, image_patch_size=patch)
-    image.load()
-    if image.mode != "RGB":
-        image = stock.to_rgb(image)
-    height, width = _target_size(element, image, patch)
-    if (width, height) == image.size or 0 in (height, width):
-        return image.resize((width, height))
-    result = resize_image(image, (height, width)) or image.resize((width, height))
-    result.info = image.info.copy()
+def _by_stock(what: str, stock: Fetch, *args: Any, **kwargs: Any) -> Any:
+    result = stock(*args, **kwargs)
+    say_once(f"qwen-vl-utils {what} in a way that we cannot match, so its own code runs.")
     return result
 
 
-def process_vision_info(
-    conversations: Any,
-    return_video_kwargs: bool = False,
-    return_video_metadata: bool = False,
-    image_patch_size: int = 14,
-) -> tuple[Any, ...]:
-    """The same arguments and results as qwen-vl-utils' function, byte for byte."""
-    pictures: list[dict[str, Any]] = []
-    others: list[dict[str, Any]] = []
-    for element in stock.extract_vision_info(conversations):
-        (pictures if "image" in element or "image_url" in element else others).append(element)
-    for source in map(_source, pictures):
-        if isinstance(source, Image.Image):
-            source.load()  # here, because one unloaded image may appear twice
+def _lacks_torchvision_reader(error: Exception) -> bool:
+    return isinstance(error, AttributeError) and "read_video" in str(error)
 
-    images = parallel_map(
-        lambda element: _fetch_image(element, image_patch_size),
-        pictures,
-        torch.get_num_threads(),
-    )
-    _, *video_results = stock.process_vision_info(
-        [{"content": others}], return_video_kwargs, return_video_metadata, image_patch_size
-    )
-    return (images or None, *video_results)
+
+def _either(what: str, ours: Fetch | None, stock: Fetch, *args: Any, **kwargs: Any) -> Any:
+    if ours:
+        try:
+            return ours(*args, **kwargs)
+        except (AttributeError, TypeError) as error:  # a stand-in may have been asked for more
+            if _lacks_torchvision_reader(error):
+                raise
+    return _by_stock(what, stock, *args, **kwargs)
+
+
+def _has_other_scheme(source: Any) -> bool:
+    """Such as rtsp://, which FFmpeg reads."""
+    has_scheme = isinstance(source, str) and "://" in source[:20]
+    return has_scheme and not is_url(source) and not source.startswith("file://")
+
+
+def _fetch_image(module: Any, stock: Fetch, ele: Element, *args: Any, **kwargs: Any) -> Any:
+    element = tidied(ele)
+    source = element.get(image_key(element))
+    if _has_other_scheme(source) or not (isinstance(source, Image.Image) or is_locatable(source)):
+        return stock(ele, *args, **kwargs)
+    conforms = checks.images_conform(module, stock)
+    ours = partial(fetching.fetch_image, module, stock) if conforms else None
+    return _either("fetches images", ours, stock, element, *args, **kwargs)
+
+
+def _fetch_file(module: Any, stock: Fetch, element: Element, *args: Any, **kwargs: Any) -> Any:
+    source = element["video"]
+    file = Location(source, source) if _has_other_scheme(source) else locate_video(source)
+    if isinstance(file.content, str):
+        element = {**element, "video": file.content}
+    has_decoder = torchcodec_decoders() is not None
+
+    def fetch(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return fetching.fetch_file(module, stock, file, *args, **kwargs)
+        except (RuntimeError, IndexError):
+            if isinstance(file.content, bytes) or not hasattr(torchvision.io, "read_video"):
+                raise
+        return stock(*args, **kwargs)  # which turns to that reader when a frame fails to decode
+
+    ours = fetch if checks.files_conform(module, stock) else None
+    try:
+        return _either("reads video files", ours, stock, element, *args, **kwargs)
+    except AttributeError as error:
+        if not _lacks_torchvision_reader(error):
+            raise
+        # Whatever goes wrong, qwen-vl-utils goes on to a reader that torchvision no longer has.
+        backend, real_error = module.get_video_reader_backend(), error.__context__
+        if real_error and (has_decoder if backend == "torchcodec" else backend != "torchvision"):
+            raise real_error from real_error.__cause__
+        advice = "unset FORCE_QWENVL_VIDEO_READER to use torchcodec" if has_decoder else NO_DECODER
+        raise AttributeError(
+            f"cannot read the video {file.name}: torchvision no longer decodes video; {advice}"
+        ) from error
+
+
+def _fetch_video(module: Any, stock: Fetch, ele: Element, *args: Any, **kwargs: Any) -> Any:
+    element = tidied(ele)
+    if is_locatable(element.get("video")):
+        return _fetch_file(module, stock, element, *args, **kwargs)
+    parts = module, stock, _fast(module, "fetch_image")
+    ours = partial(fetching.fetch_frames, *parts) if checks.frame_lists_conform(*parts) else None
+    return _either("fetches lists of frames", ours, stock, element, *args, **kwargs)
+
+
+def _process_vision_info(module: Any, stock: Fetch, *args: Any, **kwargs: Any) -> Any:
+    parts = module, stock, _fast(module, "fetch_image"), _fast(module, "fetch_video")
+    if checks.messages_conform(*parts):
+        return fetching.fetch_all(*parts, *args, **kwargs)
+    return _by_stock("reads messages", stock, *args, **kwargs)
+
+
+_FORMS: dict[str, Fetch] = {
+    "fetch_image": _fetch_image,
+    "fetch_video": _fetch_video,
+    "process_vision_info": _process_vision_info,
+}
+
+
+@cache
+def _form_of(module: Any, name: str, stock: Fetch) -> Fetch:
+    @wraps(stock)
+    def fast(*args: Any, **kwargs: Any) -> Any:
+        return _FORMS[name](module, stock, *args, **kwargs)
+
+    fast._fastpatch = True  # type: ignore[attr-defined]
+    return fast
+
+
+def _fast(module: Any, name: str) -> Fetch:
+    function = getattr(module, name)
+    return function if hasattr(function, "_fastpatch") else _form_of(module, name, function)
+
+
+def patch(package: ModuleType) -> Callable[[], None]:
+    """Replace the functions in `qwen_vl_utils` and in its `vision_process`. Returns the undo."""
+    module, replaced = getattr(package, "vision_process", None), []
+    for name in _FORMS.keys() & dir(module):
+        stock, fast = getattr(module, name), _fast(module, name)
+        for owner in (package, module):
+            if getattr(owner, name, None) is stock:
+                setattr(owner, name, fast)
+                replaced.append((owner, name, stock, fast))
+
+    def undo() -> None:
+        for owner, name, stock, fast in replaced:
+            if getattr(owner, name) is fast:
+                setattr(owner, name, stock)
+
+    return undo
+
+
+@cache
+def _vision_process() -> ModuleType:
+    try:
+        with first_use:
+            return import_module("qwen_vl_utils.vision_process")
+    except ImportError as error:
+        raise ImportError(
+            'process_vision_info builds on qwen-vl-utils. Run: pip install "qwen-vl-utils>=0.0.14"'
+        ) from error
+
+
+def process_vision_info(conversations: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """qwen-vl-utils' function of this name, as it is under `enable()`."""
+    return _fast(_vision_process(), "process_vision_info")(conversations, *args, **kwargs)

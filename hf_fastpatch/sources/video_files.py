@@ -9,12 +9,14 @@ from importlib import import_module
 from itertools import groupby, islice
 from types import SimpleNamespace
 from typing import Any, cast
+from weakref import WeakSet
 
 import torch
 
 from ..once import first_use, say_once
 from ..plan import CPU, Frame
 from ..rebinding import reimporting
+from .differences import is_strict
 from .h264 import Doubt
 from .locations import FetchUrl, Location, locate
 from .skipping import decode_sparsely
@@ -27,6 +29,10 @@ _DECODERS = "torchcodec.decoders"
 # Skipping reads every packet of the file in Python, which only pays within these bounds.
 _SKIPPING_FROM_PIXELS = 320 * 240
 _SKIPPING_STEPS = 2, 120  # frames in the file for each that is wanted
+# Opening a file reads all of it, so a decoder is kept until its frames are loaded. Each has many
+# threads and buffers, though, so the later files of a batch are opened again.
+_MOST_WAITING = 4
+_waiting: WeakSet[Any] = WeakSet()
 
 
 class MissingVideo(FileNotFoundError, TypeError):
@@ -120,7 +126,9 @@ class _Decoder:
 
     def _take(self) -> Any:
         """A decoder that has decoded nothing: in a faulty file, a frame depends on those before."""
-        return self._unused.pop() if self._unused else self._open()
+        decoder = self._unused.pop() if self._unused else self._open()
+        _waiting.discard(decoder)
+        return decoder
 
     def _may_skip(self, wanted: int) -> bool:
         metadata, (least, most) = self.metadata, _SKIPPING_STEPS
@@ -128,7 +136,7 @@ class _Decoder:
             hasattr(torchcodec_decoders(), "VideoPacketDecoder")
             # Damage inside a picture cannot be seen from here. FFmpeg fills it in from leftovers
             # in its buffers, which vary with what it has decoded, as they do with its threads.
-            and os.environ.get("HF_FASTPATCH_STRICT") != "1"
+            and not is_strict()
             and metadata.codec == "h264"
             and not metadata.rotation  # turned by other code there
             and metadata.height * metadata.width >= _SKIPPING_FROM_PIXELS
@@ -139,15 +147,17 @@ class _Decoder:
         )
 
     def _pictures(self, indices: list[int]) -> Iterator[torch.Tensor]:
-        decoder, done = self._take(), 0
+        done = 0
         if self._may_skip(len(indices)):
             threads = self._options.get("num_ffmpeg_threads", 1)
             # If the file is at fault, the plain decoder raises upstream's error.
             with suppress(Doubt, RuntimeError, ValueError):
                 for picture in decode_sparsely(self._source(), self.metadata, indices, threads):
+                    self._unused.clear()
                     yield picture
                     done += 1
                 return
+        decoder = self._take()
         for position, index in enumerate(indices):
             with _naming(self._name):
                 picture = decoder.get_frames_at([index]).data[0]
@@ -164,7 +174,9 @@ class _Decoder:
             no_frames = decoder.get_frames_in_range(0, 0).data
             if (no_frames.shape[1], no_frames.dtype, no_frames.device) != (3, torch.uint8, CPU):
                 return decoder.get_frames_at(indices)
-        self._unused.append(decoder)
+        if len(_waiting) < _MOST_WAITING:
+            _waiting.add(decoder)
+            self._unused.append(decoder)
         runs = [(index, list(run)) for index, run in groupby(numbers)]
         cursor = _Cursor(partial(self._pictures, [index for index, _ in runs]), len(runs))
         size = no_frames.shape[2], no_frames.shape[3]

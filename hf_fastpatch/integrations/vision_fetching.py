@@ -1,0 +1,200 @@
+"""qwen-vl-utils' `fetch_image` and `fetch_video`, run with our readers and our resizing.
+
+Its own code picks the sizes, the frames and the metadata. `module` is its `vision_process`, and
+`stock` is the function as that defines it.
+"""
+
+import io
+import operator
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms import InterpolationMode
+
+from ..engines.threads import parallel_map
+from ..ops.levels import resize_to_levels
+from ..ops.pillow import resize_image
+from ..pictures import Picture, Size, size_of
+from ..plan import Frame
+from ..rebinding import Overlay, rebound
+from ..sources.arrays import array_frame, as_image
+from ..sources.differences import is_strict, tell_of_difference
+from ..sources.image_errors import BadImageData, UnreadableImage
+from ..sources.image_files import FileImage, Loader, open_image
+from ..sources.images import to_eight_bits
+from ..sources.locations import Location
+from ..sources.video_files import Video, streaming
+from ..sources.views import view_of
+
+Element = dict[str, Any]
+Fetch = Callable[..., Any]
+_LIBRARY = "qwen-vl-utils"
+
+
+class TooThin(ValueError, RuntimeError):
+    """Pillow raises the first for a side of no pixels, and torch the second."""
+
+
+def tidied(element: Element) -> Element:
+    """Without the None that an Arrow row has for each key that only other rows use."""
+    element = {key: value for key, value in element.items() if value is not None}
+    kind = element.get("type")
+    if kind in ("image", "video") and not element.keys() & {"image", "image_url", "video"}:
+        for key in ("url", "path", "base64"):  # as transformers' messages have them
+            if key in element:
+                return {kind: element[key], **element}
+    return element
+
+
+def _size_rule(module: Any, name: str) -> Callable[..., Size]:
+    def smart_resize(height: int, width: int, *args: Any, **kwargs: Any) -> Size:
+        try:
+            size = module.smart_resize(height, width, *args, **kwargs)
+        except ValueError as error:
+            raise ValueError(f"{name} is {width}x{height}: {error}; crop or pad it") from error
+        if 0 in size:
+            raise TooThin(
+                f"{name} is {width}x{height}, so thin that max_pixels={kwargs.get('max_pixels')} "
+                "leaves its short side no patch; raise max_pixels, or crop or pad it"
+            )
+        return size
+
+    return smart_resize
+
+
+class _Resizable:
+    """Stands in for an RGB image."""
+
+    def __init__(self, picture: Picture, info: dict[Any, Any]) -> None:
+        self._picture, self._info = picture, info
+        self.size = size_of(picture)[::-1]
+
+    def resize(self, size: tuple[int, int]) -> Image.Image:
+        result = resize_image(self._picture, size[::-1]) or as_image(self._picture).resize(size)
+        result.info = self._info.copy()
+        return result
+
+
+def image_key(element: Element) -> str:
+    return "image" if "image" in element else "image_url"
+
+
+@cache
+def _loader(module: Any) -> Loader:
+    def fetch_url(url: str) -> bytes:
+        with module.requests.get(url) as response:
+            response.raise_for_status()
+            return response.content
+
+    return Loader(_LIBRARY, fetch_url, lambda data: module.to_rgb(Image.open(io.BytesIO(data))))
+
+
+def _opened(module: Any, source: Any) -> Image.Image:
+    try:
+        return source if isinstance(source, Image.Image) else open_image(source, _loader(module))
+    except BadImageData as error:
+        if isinstance(error, OSError):
+            raise
+        raise UnreadableImage(str(error)) from error  # here, an OSError is what callers expect
+
+
+def _to_rgb(module: Any, name: str, image: Image.Image) -> _Resizable:
+    if isinstance(image, FileImage) and image.pending:
+        alone = threading.current_thread() is threading.main_thread()
+        picture = image.decode(files=1 if alone else torch.get_num_threads())
+        # An orientation tag would now be wrong, and qwen-vl-utils drops an RGBA file's tags.
+        keeps_tags = not image.traits and image.file_mode != "RGBA"
+        return _Resizable(picture, image.file_info if keeps_tags else {})
+    image.load()
+    if image.mode.startswith("I;16") and not is_strict():
+        tell_of_difference(name, ["more than 8 bits"], _LIBRARY)
+        image = to_eight_bits(image)
+    image = image if image.mode == "RGB" else module.to_rgb(image)
+    return _Resizable(image, image.info)
+
+
+def fetch_image(module: Any, stock: Fetch, element: Element, *args: Any, **kwargs: Any) -> Any:
+    key = image_key(element)
+    image = _opened(module, element[key])
+    name = image.name if isinstance(image, FileImage) else "an image"
+    names = {"to_rgb": partial(_to_rgb, module, name), "smart_resize": _size_rule(module, name)}
+    return rebound(stock, **names)({**element, key: image}, *args, **kwargs)
+
+
+def _frames_of(video: Any) -> list[Frame]:
+    return [array_frame(f"frame {index}", frame) for index, frame in enumerate(video)]
+
+
+def _in_place(image: Image.Image) -> Any:
+    parts = view_of(image).parts if image.mode == "RGB" else ()
+    return parts[0].transpose(1, 2, 0) if len(parts) == 1 else np.array(image)
+
+
+def _stack(pictures: list[torch.Tensor]) -> Video:
+    frames = _frames_of(pictures)
+    for frame in frames:
+        if frame.size != frames[0].size:
+            raise RuntimeError(
+                f"{frame.name} of a video is resized to {frame.size}, and frame 0 to "
+                f"{frames[0].size}; give frames of one size, or resized_height and resized_width"
+            )
+    return Video(frames)
+
+
+def _resize(video: Any, size: list[int], interpolation: Any, antialias: bool) -> torch.Tensor:
+    frames = video.frames if isinstance(video, Video) else _frames_of(video)
+    found = interpolation, antialias, frames[0].channels, frames[0].dtype, frames[0].device.type
+    if found != (InterpolationMode.BICUBIC, True, 3, torch.uint8, "cpu"):
+        raise TypeError(f"the kernel has no resize for {found}")
+    return resize_to_levels(frames, (size[0], size[1]))
+
+
+def _with_our_resize(module: Any, stock: Fetch, name: str, **names: Any) -> Fetch:
+    functional = Overlay(module.transforms.functional, resize=_resize)
+    transforms = Overlay(module.transforms, functional=functional)
+    return rebound(stock, transforms=transforms, smart_resize=_size_rule(module, name), **names)
+
+
+def fetch_frames(module: Any, stock: Fetch, fetch_frame: Fetch, *args: Any, **kwargs: Any) -> Any:
+    """Each frame goes from Pillow's memory straight into the kernel."""
+    uncopied = {"np": Overlay(np, array=_in_place), "torch": Overlay(torch, stack=_stack)}
+    fetch = _with_our_resize(module, stock, "a video", fetch_image=fetch_frame, **uncopied)
+    return fetch(*args, **kwargs)
+
+
+def fetch_file(
+    module: Any, stock: Fetch, file: Location, element: Element, *args: Any, **kwargs: Any
+) -> Any:
+    def read(reader: Fetch, element: Element) -> Any:
+        source = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
+        return reader({**element, "video": source})
+
+    readers = dict(module.VIDEO_READER_BACKENDS)
+    readers["torchcodec"] = streaming(readers["torchcodec"], file.name)
+    readers = {backend: partial(read, reader) for backend, reader in readers.items()}
+    fetch = _with_our_resize(module, stock, file.name, VIDEO_READER_BACKENDS=readers)
+    return fetch({**element, "video": file.name}, *args, **kwargs)
+
+
+def fetch_all(
+    module: Any, stock: Fetch, image: Fetch, video: Fetch, *args: Any, **kwargs: Any
+) -> Any:
+    """`process_vision_info`, which fetches with `image`, on several threads, and with `video`."""
+
+    def extract(conversations: Any) -> list[Element]:
+        elements = list(map(tidied, module.extract_vision_info(conversations)))
+        return module.extract_vision_info([{"content": elements}])
+
+    def later(element: Element, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+        if isinstance(source := element[image_key(element)], Image.Image):
+            source.load()  # here, because one unloaded image may appear twice
+        return partial(image, element, *args, **kwargs)
+
+    process = rebound(stock, extract_vision_info=extract, fetch_image=later, fetch_video=video)
+    jobs, *rest = process(*args, **kwargs)
+    return (jobs and parallel_map(operator.call, jobs, torch.get_num_threads()), *rest)
