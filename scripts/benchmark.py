@@ -1,7 +1,7 @@
 """Time whole public calls against upstream's, in turns, and print or store the medians.
 
-python scripts/benchmark.py images
-python scripts/benchmark.py --everything --other-python .venv-4.57/bin/python --json results.json
+python scripts/benchmark.py images calls
+python scripts/benchmark.py --allocator default --json results.json
 """
 
 import argparse
@@ -13,11 +13,10 @@ import os
 import platform
 import re
 import statistics
-import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +24,19 @@ import numpy as np
 import PIL
 import torch
 import transformers
-from contenders import RESIZERS, Contender, contenders, floor, upstream_of
+from contenders import RESIZERS, Contender, contenders, floor
+from whole_calls import WHOLE_CALLS, measure_whole_call
 from workloads import WORKLOADS
 
 from hf_fastpatch.engines import buffers
 from hf_fastpatch.engines.native import axes, core, float_axes
+
+# With these, glibc keeps its memory, so that upstream pays for no page faults, as under tcmalloc.
+WARM = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(16 << 30),
+    "MALLOC_TOP_PAD_": str(256 << 20),
+}
 
 
 def seconds(call: Contender, inputs: Any) -> float:
@@ -44,10 +51,10 @@ def _resident(field: str) -> int:
 
 
 def inspect(call: Contender, inputs: Any) -> dict[str, Any]:
-    """The output's digest, and on Linux the call's peak memory, starting with nothing pooled."""
+    """The output's digest and, with Linux's default allocator, the call's peak memory."""
     call(inputs)
     peak = None
-    if sys.platform == "linux":
+    if sys.platform == "linux" and not WARM.items() <= os.environ.items():
         gc.collect()
         buffers._idle.clear()
         ctypes.CDLL(None).malloc_trim(0)
@@ -66,35 +73,11 @@ def digest(values: torch.Tensor) -> str:
     return hashlib.sha1(np.ascontiguousarray(values.numpy()).data).hexdigest()
 
 
-def serve() -> None:
-    """Answer another process's requests, because two versions of transformers cannot share one."""
-    print(json.dumps(transformers.__version__), flush=True)
-    loaded = None
-    for line in sys.stdin:
-        action, name, turn = json.loads(line)
-        if loaded != (name, turn):
-            loaded, call, inputs = (name, turn), upstream_of(name), WORKLOADS[name].inputs(turn)
-        print(json.dumps({"time": seconds, "inspect": inspect}[action](call, inputs)), flush=True)
-
-
-class OtherVersion:
-    def __init__(self, process: subprocess.Popen[str]) -> None:
-        assert process.stdin and process.stdout
-        self.requests, self.answers = process.stdin, process.stdout
-        self.label = f"upstream {json.loads(self.answers.readline())}"
-
-    def ask(self, *request: Any) -> Any:
-        print(json.dumps(request), file=self.requests, flush=True)
-        return json.loads(self.answers.readline())
-
-
-def measure(name: str, args: argparse.Namespace, other: OtherVersion | None) -> dict[str, Any]:
+def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
     workload = WORKLOADS[name]
     inputs = workload.inputs()
     calls = contenders(name, inputs, args.everything)
     rows = {label: inspect(call, inputs) for label, call in calls.items()}
-    if other:
-        rows[other.label] = other.ask("inspect", name, 0)
     for label in rows.keys() & RESIZERS:
         rows[label]["digest"] = digest(calls["upstream"](rows[label].pop("pictures")))
     expected, output_bytes = rows["upstream"]["digest"], rows["upstream"]["bytes"]
@@ -102,7 +85,7 @@ def measure(name: str, args: argparse.Namespace, other: OtherVersion | None) -> 
 
     times: dict[str, list[float]] = {label: [] for label in [*rows, "floor"]}
     order = np.random.default_rng(0)
-    for turn in range(args.turns * (5 if output_bytes < 30e6 else 1)):
+    for turn in range(args.turns * (3 if output_bytes < 30e6 else 1)):
         seed = turn + 1 if workload.new_input_each_turn else 0
         if seed:
             inputs = workload.inputs(seed)
@@ -112,39 +95,12 @@ def measure(name: str, args: argparse.Namespace, other: OtherVersion | None) -> 
                 # The contenders must not share the turn's taps.
                 axes.integer_axis.cache_clear()
                 float_axes.float_axis.cache_clear()
-            if other and label == other.label:
-                times[label].append(other.ask("time", name, seed))
-            else:
-                times[label].append(seconds(calls[label], inputs))
+            times[label].append(seconds(calls[label], inputs))
 
     results = {label: {"ms": round(statistics.median(t) * 1e3, 2)} for label, t in times.items()}
     for label, row in rows.items():
         results[label] |= {"peak_mb": row["peak_mb"], "exact": row["digest"] == expected}
     return {"group": workload.group, "output_mb": round(output_bytes / 1e6, 1), "rows": results}
-
-
-def scaling(turns: int) -> dict[str, float]:
-    """Milliseconds for 16 Alpamayo frames and for ten times as many, both into fresh memory."""
-    workload = WORKLOADS["alpamayo-tensor"]
-    frames = [frame for turn in range(10) for frame in workload.inputs(turn)]
-    call = contenders("alpamayo-tensor", frames, everything=False)["ours"]
-    times: dict[int, list[float]] = {16: [], 160: []}
-    for _ in range(turns):
-        for count, taken in times.items():
-            buffers._idle.clear()
-            taken.append(seconds(call, frames[:count]))
-    return {str(count): round(statistics.median(t) * 1e3, 1) for count, t in times.items()}
-
-
-@contextmanager
-def child(*command: str) -> Iterator[subprocess.Popen[str]]:
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def machine() -> dict[str, Any]:
@@ -159,56 +115,57 @@ def machine() -> dict[str, Any]:
     }
 
 
-def main() -> None:
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("names", nargs="*", help="workloads or groups (default: all)")
+    parser.add_argument("--allocator", choices=["warm", "default"], default="warm")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument(
-        "--turns", type=int, default=11, help="five times as many for small outputs"
-    )
-    parser.add_argument("--busy", action="store_true", help="keep another process spinning")
+    parser.add_argument("--turns", type=int, default=11, help="more are taken of quick workloads")
     parser.add_argument("--everything", action="store_true", help="add other engines and libraries")
-    parser.add_argument("--other-python", help="one with another version of transformers")
     parser.add_argument("--json", type=Path, help="store this run, beside those of other kinds")
-    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    groups = {name: w.group for name, w in WORKLOADS.items()} | dict.fromkeys(WHOLE_CALLS, "calls")
+    args.names = [n for n, group in groups.items() if not args.names or {n, group} & {*args.names}]
+    if not args.names:
+        parser.error(f"the workloads are {', '.join(groups)}")
+    return args
+
+
+def main() -> None:
+    args = arguments()
+    if args.allocator == "warm" and not WARM.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.argv], {**os.environ, **WARM})
     torch.set_num_threads(args.threads)
     transformers.logging.set_verbosity_error()
-    if args.serve:
-        return serve()
-    names = [n for n, w in WORKLOADS.items() if not args.names or {n, w.group} & {*args.names}]
-    if not names:
-        parser.error(f"the workloads are {', '.join(WORKLOADS)}")
+    transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore")
+    print(machine())
 
-    run: dict[str, Any] = {"machine": machine(), "workloads": {}}
-    print(run["machine"])
-    with ExitStack() as stack:
-        other = None
-        if args.other_python:
-            command = args.other_python, __file__, "--serve", f"--threads={args.threads}"
-            other = OtherVersion(stack.enter_context(child(*command)))
-        if args.busy:
-            stack.enter_context(child(sys.executable, "-c", "while True: pass"))
-        for name in names:
-            rows = run["workloads"].setdefault(name, measure(name, args, other))["rows"]
+    measured, speed_ups = {}, dict[str, list[float]]()
+    with tempfile.TemporaryDirectory() as folder:
+        for name in args.names:
+            if name in WHOLE_CALLS:
+                measured[name] = measure_whole_call(name, Path(folder), args.turns)
+            else:
+                measured[name] = measure(name, args)
+            rows = measured[name]["rows"]
             for label, row in rows.items():
                 speed_up = rows["upstream"]["ms"] / row["ms"]
-                rest = f"{row['peak_mb']} MB, exact: {row['exact']}" if "exact" in row else ""
+                rest = ", ".join(f"{key}: {value}" for key, value in row.items() if key != "ms")
                 print(
-                    f"{name:16} {label:29} {row['ms']:8.2f} ms {speed_up:6.2f}x  {rest}", flush=True
+                    f"{name:16} {label:17} {row['ms']:8.2f} ms {speed_up:6.2f}x  {rest}", flush=True
                 )
-    for group in dict.fromkeys(WORKLOADS[name].group for name in names):
-        members = [w["rows"] for w in run["workloads"].values() if w["group"] == group]
-        mean = statistics.geometric_mean(r["upstream"]["ms"] / r["ours"]["ms"] for r in members)
-        print(f"{group}: {mean:.1f}x in geometric mean")
-    if args.everything:
-        run["scaling_ms"] = scaling(args.turns)
-        print("Milliseconds by number of frames:", run["scaling_ms"])
+                if label.startswith("ours"):
+                    speed_ups.setdefault(f"{measured[name]['group']}, {label}", []).append(speed_up)
+    for group, ratios in speed_ups.items():
+        print(f"{group}: {statistics.geometric_mean(ratios):.1f}x in geometric mean")
     if args.json:
         runs = json.loads(args.json.read_text()) if args.json.exists() else {}
-        runs[f"threads={args.threads}" + (", busy" if args.busy else "")] = run
+        run = runs.setdefault(f"{args.allocator}, threads={args.threads}", {"workloads": {}})
+        run["machine"] = machine()
+        run["workloads"] |= measured
         args.json.write_text(json.dumps(runs, indent=1) + "\n")
 
 

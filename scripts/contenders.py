@@ -10,35 +10,33 @@ import numpy as np
 import torch
 from PIL import Image
 from transformers import AutoImageProcessor
-from workloads import IMAGE, WORKLOADS, Workload
+from workloads import WORKLOADS, Workload
 
 import hf_fastpatch
-from hf_fastpatch.engines import buffers
 from hf_fastpatch.engines.native import core
 
 Contender = Callable[[Any], Any]
-RESIZERS = ("cykooz-resizer (resize only)", "Pillow (resize only)")
-# Compiling takes about a minute for each set of shapes.
-COMPILED_WORKLOADS = ("alpamayo-tensor", "photo")
+RESIZERS = ("cykooz-resizer, resizing only", "Pillow, resizing only")
+COMPARED_WORKLOADS = ("alpamayo-pil", "photo", "phone")
+COMPILED_WORKLOAD = "photo"  # compiling takes about a minute
 
 
-def calling(name: str, processor: Any, ours: bool = False) -> Contender:
+def calling(name: str, processor: Any) -> Contender:
     kwargs = {**WORKLOADS[name].kwargs, "return_tensors": "pt"}
+    is_ours = hasattr(processor, "input_divisor")
+    if name == "train-bytes" and is_ours:
+        kwargs["input_divisor"] = 255
 
     def call(inputs: Any) -> torch.Tensor:
-        if name == "vision-info":
-            import qwen_vl_utils
-
-            messages = [{"content": [{"image": image} for image in inputs]}]
-            inputs, _ = (hf_fastpatch if ours else qwen_vl_utils).process_vision_info(messages)
+        if name == "train-bytes" and not is_ours:
+            inputs = [frame.float() / 255 for frame in inputs]
         return next(iter(processor(inputs, **kwargs).values()))
 
     return call
 
 
 def upstream_of(name: str) -> Contender:
-    workload = WORKLOADS[name]
-    return calling(name, workload.build(getattr(hf_fastpatch, workload.processor)._upstream))
+    return calling(name, WORKLOADS[name].build(WORKLOADS[name].ours._upstream))
 
 
 def _with_variable(call: Contender, name: str, value: str) -> Contender:
@@ -50,18 +48,6 @@ def _with_variable(call: Contender, name: str, value: str) -> Contender:
             del os.environ[name]
 
     return forced
-
-
-def _without_pool(call: Contender) -> Contender:
-    def fresh(inputs: Any) -> Any:
-        saved = buffers._idle, buffers.POOL_BYTES
-        buffers._idle, buffers.POOL_BYTES = {}, 0
-        try:
-            return call(inputs)
-        finally:
-            buffers._idle, buffers.POOL_BYTES = saved
-
-    return fresh
 
 
 def _on_one_thread(call: Contender) -> Contender:
@@ -87,12 +73,7 @@ def _export_without_package(workload: Workload) -> Any:
 
 
 def floor(inputs: list[Any], output_bytes: int) -> Contender:
-    """One read of the input's bytes, or a decoding of its files, and a fill of a fresh output."""
-    if isinstance(inputs[0], str):
-        return lambda paths: (
-            [Image.open(p).load() and 0 for p in paths],
-            np.ones(output_bytes, "u1"),
-        )
+    """One read of the input's bytes, and one fill of an output."""
     sizes = (4 * i.width * i.height if isinstance(i, Image.Image) else i.nbytes for i in inputs)
     stand_in = np.ones(sum(sizes) // 8, np.uint64)
     return lambda _: (stand_in.max(), np.ones(output_bytes, "u1"))
@@ -115,27 +96,29 @@ def _resizers(size: tuple[int, int]) -> dict[str, Contender]:
     }
 
 
+def _other_ways(name: str, processor: Any, inputs: list[Any]) -> dict[str, Contender]:
+    workload = WORKLOADS[name]
+    pillow_based = workload.build(hf_fastpatch.FastPatchImageProcessorPil._upstream)
+    found = {
+        "A Hub export without the package": calling(name, _export_without_package(workload)),
+        "Upstream's Pillow-based processor": calling(name, pillow_based),
+        **_resizers(hf_fastpatch.explain(processor, inputs)[0].resized),
+    }
+    if name == COMPILED_WORKLOAD:
+        found["Upstream under torch.compile"] = torch.compile(upstream_of(name))
+    return found
+
+
 def contenders(name: str, inputs: list[Any], everything: bool) -> dict[str, Contender]:
     workload = WORKLOADS[name]
-    processor = workload.build(getattr(hf_fastpatch, workload.processor))
-    ours = calling(name, processor, ours=True)
+    processor = workload.build(workload.ours)
+    ours = calling(name, processor)
     found = {"upstream": upstream_of(name), "ours": ours}
     if torch.get_num_threads() > 1:
         found["ours, one thread"] = _on_one_thread(ours)
-    if not everything:
+    if not everything or workload.group == "families":
         return found
-    found["ours, no pool"] = _without_pool(ours)
     if "avx2" in core.INSTRUCTION_SETS:
         found["ours, AVX2"] = _with_variable(ours, "HF_FASTPATCH_ISA", "avx2")
     found["ours, portable"] = _with_variable(ours, "HF_FASTPATCH_ENGINE", "portable")
-    if workload.group == "images" and workload.processor == IMAGE:
-        found["export without the package"] = calling(name, _export_without_package(workload))
-        pillow_based = workload.build(hf_fastpatch.FastPatchImageProcessorPil._upstream)
-        found["upstream, Pillow-based"] = calling(name, pillow_based)
-        record = hf_fastpatch.explain(processor, inputs, **workload.kwargs)[0]
-        fixed_size = not workload.new_input_each_turn and record.size != record.resized
-        if fixed_size and isinstance(inputs[0], Image.Image):
-            found |= _resizers(record.resized)
-    if name in COMPILED_WORKLOADS:
-        found["upstream, torch.compile"] = torch.compile(upstream_of(name))
-    return found
+    return found | (_other_ways(name, processor, inputs) if name in COMPARED_WORKLOADS else {})

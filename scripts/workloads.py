@@ -2,10 +2,7 @@
 
 import copy
 import itertools
-import tempfile
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +11,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from hf_fastpatch.presets import PRESETS
+from hf_fastpatch.processors import classes
+from hf_fastpatch.processors.families import FAMILIES
+from hf_fastpatch.processors.upstream import class_of
 
 QWEN2, QWEN3, ALPAMAYO = (PRESETS[name].image for name in ("qwen2-vl", "qwen3-vl", "alpamayo"))
 PHONE = {**QWEN2, "max_pixels": 1003520}
@@ -30,10 +30,13 @@ class Workload(NamedTuple):
     new_input_each_turn: bool = False
 
     def inputs(self, turn: int = 0) -> Any:
-        """The same in every process."""
         global _seeds
         _seeds = itertools.count(1000 * turn)
         return self.make()
+
+    @property
+    def ours(self) -> Any:
+        return getattr(classes, self.processor)
 
     def build(self, cls: Any) -> Any:
         return cls(**copy.deepcopy(self.config))
@@ -57,20 +60,6 @@ def tensors() -> list[torch.Tensor]:
 def ragged() -> list[Image.Image]:
     sides = np.random.default_rng(next(_seeds)).integers(200, 1401, (32, 2))
     return [Image.fromarray(noise(height, width, 3)) for height, width in sides]
-
-
-@cache
-def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory()
-
-
-def jpeg_paths() -> list[str]:
-    """Decoding time does depend on content: smooth shapes with grain, about 0.45 MB a file."""
-    paths = [str(Path(_scratch_folder().name, f"{index}.jpg")) for index in range(16)]
-    for path in paths:
-        shapes = Image.fromarray(noise(68, 120, 3)).resize((1920, 1080), Image.Resampling.BICUBIC)
-        Image.blend(shapes, Image.fromarray(noise(1080, 1920, 3)), 0.04).save(path, quality=85)
-    return paths
 
 
 IMAGE, PIL = "FastPatchImageProcessor", "FastPatchImageProcessorPil"
@@ -99,6 +88,11 @@ WORKLOADS = {
     ),
     "pil-photo": Workload("pillow", PIL, QWEN2, pillow(1, 1365, 2048)),
     "pil-alpamayo": Workload("pillow", PIL, ALPAMAYO, pillow(16, 1080, 1920)),
-    "vision-info": Workload("pipeline", IMAGE, QWEN2, pillow(1, 1365, 2048)),
-    "jpeg-paths": Workload("pipeline", IMAGE, ALPAMAYO, jpeg_paths),
+    "train-bytes": Workload("training", IMAGE, ALPAMAYO, tensors, {"do_rescale": False}),
+}
+WORKLOADS |= {
+    cls.__name__: Workload("families", cls.__name__, {}, pillow(1, 1080, 1920))
+    for family in FAMILIES
+    for library in ("torch", "pillow")
+    if not family.is_video and (cls := class_of(family, library))
 }
