@@ -72,16 +72,19 @@ def test_processors_whatever_is_imported_first(launch, checkpoints, first):
     done = launch(
         *python(f"""
             {first}
-            import hf_fastpatch
+            import sys, hf_fastpatch
             from PIL import Image
             from transformers import AutoProcessor
             processor = AutoProcessor.from_pretrained({checkpoints["qwen3_vl"]!r})
             assert type(processor.video_processor) is hf_fastpatch.FastPatchQwen3VLVideoProcessor
+            print("loaded", file=sys.stderr)
             (record,) = hf_fastpatch.explain(processor.image_processor, Image.new("RGB", (99, 99)))
             assert record.engine == "native"
         """)
     )
-    assert done.stderr.count(ANNOUNCEMENT) == 1
+    assert (
+        done.stderr.count("hf_fastpatch") == 1 and ANNOUNCEMENT in done.stderr.split("loaded")[-1]
+    )
 
 
 def test_an_unrelated_process_loads_nothing_more(launch):

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import ModuleType
+from typing import Any
 
 from .hooks import when_imported
 from .loading import enable
@@ -27,20 +27,25 @@ def environment() -> Iterator[dict[str, str]]:
             os.rmdir(ticket)
 
 
-def _announce(core: ModuleType) -> None:
-    from ..engines.engine import forced
-
+def _announce(engine: str) -> None:
     with suppress(KeyError, OSError):
         os.rmdir(os.environ[_TICKET])
-        wanted = forced()
-        if wanted.engine == "portable" or not core.INSTRUCTION_SETS:
-            engine = "portable engine"
-        else:
-            engine = f"native engine ({wanted.isa or core.INSTRUCTION_SETS[0]})"
         print(f"hf_fastpatch: on, with the {engine}", file=sys.stderr, flush=True)
+
+
+def _announce_first_choice(core: Any) -> None:
+    """An instruction set is chosen when there are pixels to work on, and no earlier."""
+    choose = core.instruction_set
+
+    def instruction_set(forced: Any) -> str | None:
+        isa: str | None = choose(forced)
+        _announce(f"native engine ({isa})" if isa else "portable engine")
+        return isa
+
+    core.instruction_set = instruction_set
 
 
 def switch_on() -> None:
     enable(pillow=True)
-    # The engine loads only when there is work for it, which is when we really take effect.
-    when_imported("hf_fastpatch.engines.native.core", _announce)
+    when_imported("hf_fastpatch.engines.native.core", _announce_first_choice)
+    when_imported("hf_fastpatch.engines.triton.engine", lambda _: _announce("Triton engine"))
