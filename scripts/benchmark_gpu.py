@@ -36,12 +36,17 @@ def seconds(call: Callable[[], Any], device: torch.device) -> float:
 
 
 def peak_bytes(call: Callable[[], Any], device: torch.device) -> float:
+    """Behind a busy stream, and with the blocks that are freed but still held for one."""
     if device.type != "cuda":
         return float("nan")
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["active_bytes.all.current"]
+    torch.cuda._sleep(10**9)
     call()
-    return torch.cuda.max_memory_allocated() - before
+    torch.cuda.synchronize()
+    return torch.cuda.memory_stats()["active_bytes.all.peak"] - before
 
 
 def copy_bandwidth(device: torch.device) -> float:

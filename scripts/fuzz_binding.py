@@ -194,6 +194,7 @@ class RowJob(Job):
     def output(self) -> tuple[Array, Array]:
         """Memory, and the part of it to write."""
         channels, rows, width = self.shape
+        memory: Array
         if self.floats:
             memory = np.full((channels, rows, self.margin + width), 7, np.float32)
         else:

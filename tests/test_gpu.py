@@ -1,10 +1,15 @@
 """The Triton engine: on a GPU where there is one, and otherwise in Triton's interpreter."""
 
 import os
+import weakref
+from collections import Counter
+from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from benchmark_gpu import peak_bytes
 from PIL import Image
 from support import (
     ALPAMAYO,
@@ -27,9 +32,12 @@ from torchvision.transforms.v2.functional import _geometry
 
 pytest.importorskip("triton")
 
+from hf_fastpatch import once
 from hf_fastpatch.engines import choice
 from hf_fastpatch.engines.triton import engine as gpu
+from hf_fastpatch.engines.triton import staging
 from hf_fastpatch.processors.options import Options
+from hf_fastpatch.taps import integer_taps
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
@@ -83,6 +91,18 @@ def test_settings(kwargs):
     assert_cpu_bits([picture(9, 13), picture(56, 56), picture(150, 260)], **kwargs)
 
 
+@pytest.mark.parametrize("size", [(300, 500), (140, 141), (23, 31)])
+def test_several_tiles_each_way(size):
+    config = SIZE_PER_CALL | budget(12000, 12000)
+    assert_cpu_bits(pattern("saturated", *size, 0), config=config)
+
+
+def test_the_largest_weights():
+    """At this scale a weight passes 32639, which two signed bytes hold only when it is negated."""
+    assert integer_taps("torch", "bicubic", 244, 28).weights.max() > 32639
+    assert_cpu_bits(pattern("saturated", 244, 244, 0), config=SIZE_PER_CALL | budget(784, 900))
+
+
 def test_video():
     config = budget(1024, 20000)
     assert_cpu_bits(
@@ -133,15 +153,103 @@ def test_the_default_gives_upstreams_gpu_arithmetic(monkeypatch, dtype, resample
     assert_same({"pixel_values": out}, {"pixel_values": expected["pixel_values"]})
 
 
-def test_a_triton_that_cannot_launch_costs_only_speed(monkeypatch):
-    def fail(*_):
-        raise RuntimeError("no C compiler")
+@pytest.fixture
+def failing_checks(monkeypatch):
+    """A list of errors, of which each self-check of the Triton engine raises the first."""
+    errors, passes = [], choice.passes
 
-    monkeypatch.setattr(gpu, "_launch", fail)
-    monkeypatch.setattr(choice, "_choose", choice._choose.__wrapped__)
-    with pytest.warns(UserWarning, match="no C compiler"):
-        actual = ours(config=SMALL)(picture(), device=DEVICE)
-    assert_same(actual, upstream(config=SMALL)(picture(), device=DEVICE))
+    def check(engine, arithmetic):
+        if errors and isinstance(engine, gpu.TritonEngine):
+            raise errors.pop(0)
+        return passes(engine, arithmetic)
+
+    monkeypatch.setattr(choice, "passes", check)
+    monkeypatch.setattr(choice, "_choose", cache(choice._choose.__wrapped__))
+    monkeypatch.setattr(choice, "_provisional_calls", Counter())
+    monkeypatch.setattr(once, "_said", set())
+    return errors
+
+
+def test_a_triton_that_cannot_launch_costs_only_speed(failing_checks):
+    failing_checks += [RuntimeError("no C compiler")] * 20
+    expected = upstream(config=SMALL)(picture(), device=DEVICE)
+    with pytest.warns(UserWarning, match="no C compiler") as warnings:
+        for _ in range(20):
+            assert_same(ours(config=SMALL)(picture(), device=DEVICE), expected)
+    assert len(warnings) == 1
+    assert len(failing_checks) == 20 - len([1, 2, 3, 5, 9, 17])
+
+
+@pytest.mark.parametrize("cpu_exact", [True, False])
+def test_triton_comes_back_after_a_passing_error(failing_checks, launches, cpu_exact):
+    failing_checks.append(torch.OutOfMemoryError("CUDA out of memory"))
+    call = partial(ours(config=SMALL), picture(), device=DEVICE, cpu_exact=cpu_exact)
+    with pytest.warns(UserWarning, match="out of memory"):
+        first = call()
+    assert not launches
+    assert_same(call(), first)
+    launches.clear()
+    call()
+    assert len(launches) == 1
+
+
+def test_staged_frames_are_let_go_as_their_kernels_are_queued(monkeypatch):
+    alive, most_alive, resident = weakref.WeakValueDictionary(), [], staging.Staging.resident
+
+    def watched(self, picture, dtype):
+        alive[len(most_alive)] = pixels = resident(self, picture, dtype)
+        most_alive.append(len(alive))
+        return pixels
+
+    processor = ours(config=SMALL, cpu_exact=True)
+    processor(picture(), device=DEVICE)
+    monkeypatch.setattr(staging.Staging, "resident", watched)
+    monkeypatch.setattr(gpu, "_launch", lambda *_: None)
+    processor([noise(1000, 1000, 3)] * 9, device=DEVICE)
+    assert len(most_alive) == 9 and max(most_alive) == 2
+
+
+class BusyStream:
+    """Stands in for CUDA, with the meta device as the GPU. No copy ends until the host waits."""
+
+    def __init__(self, monkeypatch):
+        self.events, self.ended, self.pinned_copies = [], 0, []
+        monkeypatch.setattr(torch.cuda, "Event", self.event)
+        monkeypatch.setattr(staging, "_pinned", self.pinned)
+        self.staging = staging.Staging(torch.device("meta"))
+
+    def event(self):
+        number = len(self.events) + 1
+        return SimpleNamespace(
+            record=lambda: self.events.append(number),
+            synchronize=lambda: setattr(self, "ended", max(self.ended, number)),
+        )
+
+    def pinned(self, array, dtype, device):
+        self.pinned_copies.append(array.nbytes)
+        return torch.empty(array.shape, dtype=dtype)
+
+
+def test_pinned_memory_is_bounded_behind_a_busy_stream(monkeypatch):
+    stream, held = BusyStream(monkeypatch), []
+    monkeypatch.setattr(staging, "_MOST_PINNED_BYTES", 1000)
+    for _ in range(6):
+        assert stream.staging.resident(noise(3, 10, 10), torch.uint8).is_meta
+        held.append(sum(stream.pinned_copies[stream.ended :]))
+    assert held == [300, 600, 900, 900, 900, 900]
+    stream.staging.close()
+    assert stream.ended == 3
+
+
+def test_pinned_input_is_sent_as_it_is_and_waited_for(monkeypatch):
+    stream = BusyStream(monkeypatch)
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: True)
+    for frame in torch.from_numpy(noise(2, 10, 12, 3)).permute(0, 3, 1, 2):
+        sent = stream.staging.resident(frame, torch.uint8)
+        assert sent.is_meta and (sent.shape, sent.stride()) == (frame.shape, frame.stride())
+    assert not stream.pinned_copies and stream.ended == 0
+    stream.staging.close()
+    assert stream.ended == 2
 
 
 def test_the_kernel_compiles_for_an_h100():
@@ -162,6 +270,7 @@ def test_the_kernel_compiles_for_an_h100():
             options = {"enable_fp_fusion": False}
             ptx = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"]
             assert ("div.rn." in ptx) == (mode == 3) and "fma." not in ptx
+            assert (".s32.s8.s8" in ptx) == (mode == 1)
             # Older releases flush subnormals, which the self-check catches.
             assert ".ftz" not in ptx or tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6)
     """
@@ -207,7 +316,18 @@ def test_new_sizes_neither_synchronise_nor_compile(cpu_exact):
 @pytest.mark.parametrize("resident", [True, False])
 def test_peak_memory_with_cpu_exact(resident):
     frame = torch.from_numpy(noise(3, 1080, 1920)).cuda() if resident else picture(1080, 1920)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    values = ours(config=ALPAMAYO)([frame] * 16, device="cuda", cpu_exact=True)["pixel_values"]
-    assert torch.cuda.max_memory_allocated() - before <= 1.5 * values.nbytes
+    call = partial(ours(config=ALPAMAYO), [frame] * 16, device="cuda", cpu_exact=True)
+    output_bytes = call()["pixel_values"].nbytes
+    assert peak_bytes(call, torch.device("cuda")) <= 1.5 * output_bytes
+
+
+@needs_gpu
+def test_pinned_input_may_be_reused_at_once():
+    frame = torch.from_numpy(noise(3, 1080, 1920)).pin_memory()
+    call = partial(ours(config=ALPAMAYO), frame, device="cuda", cpu_exact=True)
+    expected = upstream(config=ALPAMAYO)(frame)["pixel_values"]
+    call()
+    torch.cuda._sleep(10**9)
+    actual = call()["pixel_values"]
+    frame.zero_()
+    assert torch.equal(actual.cpu(), expected)

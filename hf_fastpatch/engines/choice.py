@@ -1,6 +1,7 @@
 """Picks the fastest engine that gives upstream's bits for a plan."""
 
 import os
+from collections import Counter
 from functools import cache, lru_cache
 from importlib import import_module
 from types import ModuleType
@@ -22,6 +23,7 @@ from .values import ELEMENTS
 _KERNEL_INPUTS = (torch.uint8, torch.float32)
 _LARGEST_LAYOUT_FACTOR = 1024
 _FORCED_PORTABLE = "HF_FASTPATCH_ENGINE=portable"
+_provisional_calls: Counter[tuple[Arithmetic, Forced, bool]] = Counter()
 
 
 class Choice(NamedTuple):
@@ -30,6 +32,7 @@ class Choice(NamedTuple):
     isa: str | None = None
     reason: str | None = None  # why a faster engine was passed over
     on_cpu: bool = False  # computes on the CPU, then moves the result to the plan's device
+    provisional: bool = False  # the self-check met an error, which may pass
 
 
 def _portable(reason: str | None) -> Choice:
@@ -100,13 +103,17 @@ def _choose_on_gpu(arithmetic: Arithmetic, wanted: Forced, plain_layout: bool) -
     try:
         if passes(engine, arithmetic):
             return Choice(engine, "triton")
-    except Exception as error:  # as on an older GPU, or in an image that has no C compiler
-        return _failed_self_check("Triton", f"with {error!r}")
+    except Exception as error:  # no free memory, an older GPU, or an image that has no C compiler
+        reason = f"the Triton engine's self-check raised {error!r}"
+        advice = "the portable engine serves until a later check passes."
+        say_once(f"{reason}; {advice}", topic=f"Triton raised {type(error).__name__}")
+        return _portable(reason)._replace(provisional=True)
     return _failed_self_check("Triton", "against this build of torch")
 
 
 @lru_cache(maxsize=256)
-def _choose(arithmetic: Arithmetic, wanted: Forced, plain_layout: bool) -> Choice:
+def _choose(arithmetic: Arithmetic, wanted: Forced, plain_layout: bool, attempt: int = 0) -> Choice:
+    """Each `attempt` is remembered apart from the others."""
     interpreted = wanted.engine == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if arithmetic.device == CPU and not interpreted:
         return _choose_on_cpu(arithmetic, wanted)
@@ -114,12 +121,19 @@ def _choose(arithmetic: Arithmetic, wanted: Forced, plain_layout: bool) -> Choic
     if choice.name == "triton" or not arithmetic.cpu_exact:
         return choice
     on_host = _choose_on_cpu(arithmetic._replace(device=CPU), wanted)
-    return on_host._replace(reason=choice.reason, on_cpu=True)
+    return on_host._replace(reason=choice.reason, on_cpu=True, provisional=choice.provisional)
 
 
 def choose_for(arithmetic: Arithmetic, plain_layout: bool = True) -> Choice:
     """A plain layout has channels first, and neither a larger canvas nor spare rows."""
-    return _choose(arithmetic, forced(), plain_layout)
+    key = arithmetic, forced(), plain_layout
+    choice = _choose(*key)
+    if choice.provisional:
+        # Checks again at calls 2, 3, 5, 9 and so on: soon for a passing error, seldom for another.
+        if calls := _provisional_calls[key]:
+            choice = _choose(*key, calls.bit_length())
+        _provisional_calls[key] += choice.provisional
+    return choice
 
 
 def choose(plan: Plan) -> Choice:

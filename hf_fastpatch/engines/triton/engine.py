@@ -1,7 +1,7 @@
 """The Triton engine: gathers frames into launches of one kernel."""
 
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,71 +11,91 @@ import torch
 from numpy.typing import NDArray
 
 from ...pictures import Size
-from ...plan import CPU, Plan
+from ...plan import CPU, Plan, Steps
 from ...taps import integer_taps
 from ..portable.engine import loaded_slabs
 from ..values import ELEMENTS, kernel_values
 from . import kernel
-from .staging import resident, upload
+from .staging import Staging, upload
 
-_MOST_FRAMES = 65535 // 3  # CUDA's limit on a grid's second dimension
+_MOST_FRAMES = (
+    128  # in one launch, so that the device starts on a long video while the host goes on
+)
 _FLOAT_COPY_BYTES = 512 << 20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class _Source(NamedTuple):
     pixels: torch.Tensor
+    size: Size
     resized: Size
     out_offset: int
     repeats: int
 
-    @property
-    def size(self) -> Size:
-        return self.pixels.shape[1], self.pixels.shape[2]
-
 
 @lru_cache(maxsize=128)
-def _axis(filter: str, inputs: int, outputs: int) -> tuple[NDArray[np.int32], int]:
-    taps = integer_taps("torch", filter, inputs, outputs)
-    return np.concatenate([taps.starts, taps.counts, taps.weights.T.ravel()]), taps.precision
+def _axis(filter: str, inputs: int, outputs: int) -> NDArray[np.int32]:
+    """See `kernel.AxisHead`."""
+    starts, _, weights, precision = integer_taps("torch", filter, inputs, outputs)
+    head = kernel.AxisHead(inputs, outputs, weights.shape[1], precision)
+    biases = 128 * (weights.sum(axis=1) - (1 << precision)) + (1 << precision - 1)
+    digits = np.zeros((outputs, head.taps + 1), np.int32)
+    # A low byte of 128 or more counts as negative, so it carries into the high one.
+    digits[:, :-1] = (128 - weights) ^ 128
+    return np.concatenate([head, starts, biases, digits.ravel()], dtype=np.int32)
+
+
+@lru_cache(maxsize=64)
+def _values(
+    steps: Steps, dtypes: tuple[torch.dtype, torch.dtype], device: torch.device
+) -> NDArray[np.int32]:
+    values = kernel_values(steps, *dtypes, device)
+    words = np.zeros(3 * 256, np.int32)
+    words[: values.size] = values.view(f"i{values.itemsize}").ravel()
+    return words
 
 
 def _table_and_taps(
-    plan: Plan, sources: list[_Source], with_taps: bool
+    filter: str | None, sources: list[_Source]
 ) -> tuple[NDArray[np.int64], list[NDArray[np.int32]]]:
-    entries, tables, end = [], [], 0
-    placed: dict[tuple[int, int], tuple[int, int]] = {}
-    for source in sources:
-        axes = list(zip(source.size, source.resized, strict=True))[::-1] if with_taps else []
-        for axis in axes:
+    """A `kernel.Entry` for each source and, given a filter, the axes that they point to."""
+    axes, placed, end = [], {}, 0
+    geometries: dict[tuple[Size, Size], tuple[int, ...]] = {}
+    for size, resized in {source[1:3] for source in sources}:
+        across, down = (size[1], resized[1]), (size[0], resized[0])
+        for axis in across, down:
             if axis not in placed:
-                taps, precision = _axis(plan.steps.filter, *axis)
-                placed[axis] = end, precision
-                tables.append(taps)
-                end += len(taps)
-        fields = (source.pixels.data_ptr(), *source.pixels.stride(), *source.resized)
-        fields += (source.out_offset, source.repeats, *(n for axis in axes for n in placed[axis]))
-        entries.append(kernel.Entry(*fields))
-    return np.array(entries, np.int64), tables
+                placed[axis] = end
+                if filter:
+                    axes.append(_axis(filter, *axis))
+                    end += len(axes[-1])
+        geometries[size, resized] = *resized, placed[across], placed[down]
+    fields: list[int] = []
+    for pixels, size, resized, out_offset, repeats in sources:
+        fields += pixels.data_ptr(), *pixels.stride(), out_offset, repeats
+        fields += geometries[size, resized]
+    return np.array(fields, np.int64), axes
 
 
 def _launch(plan: Plan, out: torch.Tensor, sources: list[_Source], mode: int) -> None:
-    table, taps = _table_and_taps(plan, sources, mode == kernel.RESIZE_BYTES.value)
-    values = kernel_values(
-        plan.steps, plan.input_dtype, out.dtype, CPU if plan.cpu_exact else out.device
+    filter = plan.steps.filter if mode == kernel.RESIZE_BYTES.value else None
+    table, taps = _table_and_taps(filter, sources)
+    values = _values(
+        plan.steps, (plan.input_dtype, out.dtype), CPU if plan.cpu_exact else out.device
     )
-    words = np.zeros(3 * 256, np.int32)
-    words[: values.size] = values.view(f"i{values.itemsize}").ravel()
-    packed = np.concatenate([table.view(np.int32).ravel(), words, *taps, np.zeros(1, np.int32)])
-    on_device, table_words = upload(packed, torch.int32, out.device), 2 * table.size
+    # Each part starts at a multiple of 16 bytes. Triton would compile again for one that did not.
+    words = upload(
+        np.concatenate([values, table.view(np.int32), *taps, np.zeros(1, np.int32)]), out.device
+    )
+    taps_start = len(values) + 2 * len(table)
     tiles = max(
         -(-height // kernel.TILE_ROWS) * -(-width // kernel.TILE_COLUMNS)
         for height, width in {source.resized for source in sources}
     )
     kernel.write_tiles[tiles, 3 * len(sources)](
-        on_device[:table_words].view(torch.int64),
-        on_device[table_words + words.size :],
-        on_device[table_words:],
+        words[len(values) : taps_start].view(torch.int64),
+        words[taps_start:],
+        words,
         out.view(_INTEGERS[out.element_size()]),
         mode,
         ELEMENTS[out.dtype],
@@ -118,23 +138,28 @@ def _write(plan: Plan, out: torch.Tensor, sources: list[_Source]) -> None:
 @dataclass(frozen=True)
 class TritonEngine:
     def write(self, plan: Plan, out: torch.Tensor) -> None:
-        layout, device = plan.layout, out.device
-        most_staged = max(out.nbytes // 8, 4 << 20)
+        device, (patch, _, temporal, _), columns = out.device, plan.layout, plan.layout.columns
+        dtype, most_staged = plan.input_dtype, max(out.nbytes // 8, 4 << 20)
         sources: list[_Source] = []
         staged = float_copies = 0
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            for slab, pictures in loaded_slabs(list(plan.slabs())):
-                for slot, (frame, picture) in enumerate(zip(slab.frames, pictures, strict=True)):
-                    pixels = resident(picture, frame.dtype, device)
-                    offset = slab.rows.start * layout.columns + slot * layout.patch**2
-                    repeats = layout.temporal - slot if slot + 1 == len(pictures) else 1
-                    sources.append(_Source(pixels, slab.geometry.resized, offset, repeats))
-                    staged += 0 if pixels is picture else pixels.nbytes
-                    if not plan.cpu_exact and frame.size != slab.geometry.resized:
+        current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+        with current, closing(Staging(device)) as staging:
+            for (_, (resized, _, _), rows), pictures in loaded_slabs(list(plan.slabs())):
+                last = len(pictures) - 1
+                for slot, picture in enumerate(pictures):
+                    pixels = staging.resident(picture, dtype)
+                    size = pixels.shape[1], pixels.shape[2]
+                    offset = rows.start * columns + slot * patch * patch
+                    repeats = temporal - slot if slot == last else 1
+                    sources.append(_Source(pixels, size, resized, offset, repeats))
+                    if pixels is not picture:
+                        staged += pixels.nbytes
+                    if not plan.cpu_exact and size != resized:
                         float_copies += 4 * pixels.numel()
                     full = staged > most_staged or float_copies > _FLOAT_COPY_BYTES
                     if full or len(sources) == _MOST_FRAMES:
                         _write(plan, out, sources)
                         sources, staged, float_copies = [], 0, 0
+                    del pixels  # so that the next frame can take a written one's memory
             if sources:
                 _write(plan, out, sources)
