@@ -266,3 +266,18 @@ def test_another_device_gets_the_portable_engine():
     assert record.engine == "portable" and "meta" in record.reason
     actual, expected = (p(picture(), device="meta")["pixel_values"] for p in (ours(), upstream()))
     assert (actual.device, actual.shape) == (expected.device, expected.shape)
+
+
+@pytest.mark.parametrize("cls", [Fast, Pil])
+def test_every_way_in_which_a_pillow_image_holds_transparency(cls):
+    rgba, keyed, indexed = Image.fromarray(noise(45, 70, 4)), picture(), picture().convert("P")
+    keyed.info["transparency"], indexed.info["transparency"] = keyed.getpixel((0, 0)), 3
+    in_palette = rgba.quantize(20)
+    assert_parity([rgba, rgba.convert("LA"), keyed, indexed, in_palette], cls=cls)
+
+
+def test_a_first_call_under_another_default_device_spoils_no_later_one():
+    cls = type("Fresh", (Fast,), {})
+    with torch.device("meta"):
+        assert explain(ours(cls), picture())[0].engine == "native"
+    assert_parity(picture(), cls=cls)

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -90,20 +90,14 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def checking() -> Iterator[None]:
-    """For the checks before a first use, which run torch's own code.
-
-    In a forked child that gets one thread: if the parent has used OpenMP, more would hang.
-    """
-    with first_use:
-        if not _helpers.forked:
-            yield
-            return
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)
+    """For running torch's own code on the CPU, as the checks before a first use do."""
+    with first_use, ExitStack() as scope:
+        if torch.get_default_device().type != "cpu":
+            scope.enter_context(torch.device("cpu"))
+        if _helpers.forked:  # if the parent has used OpenMP, a second thread would hang
+            scope.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        yield
 
 
 def parallel_map(

@@ -16,7 +16,13 @@ from ..plan import CPU, Frame
 from ..sources.arrays import array_frame, plain
 from ..sources.differences import is_strict, tell_of_difference
 from ..sources.image_files import FileImage
-from ..sources.images import every_alpha_and_value, has_transparency, to_eight_bits, white_blend
+from ..sources.images import (
+    every_alpha_and_value,
+    has_transparency,
+    on_white,
+    to_eight_bits,
+    white_blend,
+)
 from . import upstream
 from .options import Options
 from .overrides import ClassState
@@ -141,12 +147,16 @@ def _in_eight_bits(name: str, image: Image.Image) -> Image.Image:
 
 
 def _pillow_to_rgb(image: Image.Image, reading: Reading) -> Picture:
-    if has_transparency(image):
-        # Upstream refuses such frames. For images, its rule has changed from version to version.
-        blend = white_blend() if reading.video else _upstreams_blend(reading.state, pillow=True)
-        if blend is not None and blend[0, 0]:
-            return Stored(image if image.mode == "RGBA" else image.convert("RGBA"), blend=blend)
-    return Stored(image) if image.mode == "RGBA" else image.convert("RGB")
+    if not has_transparency(image):
+        return image.convert("RGB")
+    if reading.video:  # upstream refuses such frames
+        return on_white(image)
+    # For images, upstream's rule depends on its version, and on how the transparency is stored.
+    if image.mode == "RGBA":
+        blend = _upstreams_blend(reading.state, pillow=True)
+        return Stored(image, blend=blend if blend is not None and blend[0, 0] else None)
+    with checking():
+        return upstream.to_rgb(reading.state.upstream, image)
 
 
 def _read_pillow(name: str, image: Image.Image, reading: Reading) -> Frame:
