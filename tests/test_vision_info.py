@@ -224,6 +224,8 @@ def test_every_way_of_naming_a_video(movie):
     data = Path(movie).read_bytes()
     for source in (Path(movie), f"file://{movie}", data, data_url("video/mp4", movie)):
         assert_equal([{"video": source, **SMALL}], [{"video": movie, **SMALL}], **EVERYTHING)
+    with served(Path(movie).parent) as url:
+        assert_equal([{"video": f"{url}/movie.mp4", **SMALL}], **EVERYTHING)
 
 
 @needs_decoder

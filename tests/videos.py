@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from fractions import Fraction
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,10 +71,24 @@ def with_bytes(packet, data):
     return changed
 
 
+class _Files(SimpleHTTPRequestHandler):
+    def do_GET(self):
+        """FFmpeg seeks with open-ended ranges."""
+        if not (wanted := self.headers["Range"]):
+            return super().do_GET()
+        data = Path(self.translate_path(self.path)).read_bytes()
+        first = int(wanted.removeprefix("bytes=").partition("-")[0])
+        self.send_response(206)
+        self.send_header("Content-Range", f"bytes {first}-{len(data) - 1}/{len(data)}")
+        self.send_header("Content-Length", str(len(data) - first))
+        self.end_headers()
+        self.wfile.write(data[first:])
+
+
 @contextmanager
 def served(folder):
     """The folder's URL, on loopback."""
-    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+    handler = partial(_Files, directory=folder)
     with (
         ThreadingHTTPServer(("127.0.0.1", 0), handler) as server,
         pytest.MonkeyPatch.context() as patch,
