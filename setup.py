@@ -1,29 +1,51 @@
-"""Builds the C++ core. Everything else about the package is in pyproject.toml."""
+"""Builds the C++ core and finds the packages. Everything else is in pyproject.toml."""
 
 import os
 import sys
+import sysconfig
+from contextlib import suppress
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import FileError
 
 # Contraction stays off because a fused multiply-add rounds differently from upstream's steps.
 if sys.platform == "win32":
     FLAGS = ["/std:c++17", "/O2", "/fp:precise", "/EHsc"]
 else:
     FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"]
+LIMITED_API = not sysconfig.get_config_var("Py_GIL_DISABLED")  # free-threaded Python has none
+
+
+class BuildHereToo(build_ext):
+    """Python that is started in a clone imports the clone, so that needs the core as well."""
+
+    def run(self) -> None:
+        super().run()
+        if not self.inplace:
+            with suppress(FileError):  # the source tree may be read-only
+                self.copy_extensions_to_source()
+
 
 setup(
+    packages=[
+        *find_namespace_packages(include=["hf_fastpatch*"], exclude=["*.csrc"]),
+        "hf_fastpatch.model_cards",
+    ],
+    package_dir={"hf_fastpatch": "hf_fastpatch", "hf_fastpatch.model_cards": "model_cards"},
     ext_modules=[
         Extension(
             "hf_fastpatch._core",
             sources=sorted(glob("hf_fastpatch/csrc/*.cpp")),
             depends=sorted(glob("hf_fastpatch/csrc/*.h")),
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            define_macros=[("Py_LIMITED_API", "0x030B0000")] if LIMITED_API else [],
             extra_compile_args=FLAGS,
-            py_limited_api=True,
+            py_limited_api=LIMITED_API,
             # Without a compiler the portable engine serves, but a released wheel needs its core.
             optional="CIBUILDWHEEL" not in os.environ,
         )
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    cmdclass={"build_ext": BuildHereToo},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if LIMITED_API else {},
 )

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from .processors.explaining import explain as explain
     from .processors.unpatching import unpatchify as unpatchify
 
+__version__ = "0.2.0"
+
 # Names load on first use, so that `--help`, `enable()` and an idle vLLM plugin never import torch.
 _HOMES = {
     "FastPatchImageProcessor": ".processors.classes",
