@@ -68,12 +68,16 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"commitOid": commit, "commitUrl": f"{hub.url}/{repo}/commit/{commit}"})
 
     def do_GET(self):
-        route = r"(?:/api/models)?/([^/]+/[^/]+)(?:/(resolve|tree|revision)/[^/]+/?(.*))?"
+        route = r"(?:/api/models)?/([^/]+/[^/]+)(?:/(resolve|tree|revision)/([^/]+)/?(.*))?"
         match = re.fullmatch(route, unquote(urlsplit(self.path).path))
         if not match or match[1] not in self.server.repos:
             return self.missing("RepoNotFound")
-        repo, action, name = match.groups()
-        files = self.server.repos[repo]
+        repo, action, revision, name = match.groups()
+        versions = {tag: files for (owner, tag), files in self.server.tags.items() if owner == repo}
+        versions["main"] = self.server.repos[repo]
+        versions |= {commit_of(files): files for files in versions.values()}
+        if (files := versions.get(revision or "main")) is None:
+            return self.missing("RevisionNotFound")
         commit = commit_of(files)
         if action == "resolve" and name in files:
             self.reply(files[name], ETag=f'"{digest(files[name])}"', X_Repo_Commit=commit)
@@ -96,6 +100,7 @@ class Handler(BaseHTTPRequestHandler):
 def serve():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.url, hub.repos, hub.private = f"http://127.0.0.1:{hub.server_port}", {}, {}
+        hub.tags = {}  # the files at (repository, tag)
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
             yield hub

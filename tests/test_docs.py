@@ -3,6 +3,7 @@
 import importlib.util
 import re
 import shlex
+import shutil
 
 import pytest
 import torch
@@ -30,6 +31,7 @@ def readers_folder(checkpoints, tmp_path, monkeypatch):
         (tmp_path / folder).mkdir()
     for name, kind in STAND_INS.items():
         (tmp_path / "Qwen" / name).symlink_to(checkpoints[kind])
+    shutil.copytree(checkpoints["qwen3_vl"], "my-model")
     for name in ("photo.jpg", "photos/one.png"):
         picture(120, 160).save(name)
 

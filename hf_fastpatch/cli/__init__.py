@@ -2,11 +2,14 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
+from .. import __version__
 from ..presets import PRESETS
+from .terminal import printable
 
 
 def _positive(text: str) -> int:
@@ -19,6 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hf-fastpatch", description="Fast, bit-exact Qwen-VL image and video preprocessing."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, default: str) -> argparse.ArgumentParser:
@@ -27,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         source = settings.add_mutually_exclusive_group()
         source.add_argument("--model", metavar="ID_OR_DIR", help="a checkpoint to take them from")
         source.add_argument("--preset", choices=list(PRESETS), help="published settings, offline")
+        settings.add_argument("--revision", metavar="REV", help="a Hub id's branch, tag or commit")
         for bound, text in (("min", "fewest"), ("max", "most")):
             settings.add_argument(
                 f"--{bound}-pixels", type=_positive, metavar="N", help=f"{text} pixels per image"
@@ -41,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
 
     verify = command(
         "verify",
-        "Compare our bytes and speed with upstream's; exit 1 on any difference.",
+        "Compare our bytes and speed with upstream's; exit 1 on an unintended difference.",
         "qwen3-vl; alpamayo for the generated batch",
     )
     verify.add_argument("paths", nargs="*", type=Path, metavar="FILE_OR_FOLDER")
@@ -50,27 +55,42 @@ def _parser() -> argparse.ArgumentParser:
     run = command("run", "Preprocess files into one safetensors file each.", "qwen3-vl")
     run.add_argument("paths", nargs="+", type=Path, metavar="FILE_OR_FOLDER")
     run.add_argument("-o", "--output", required=True, type=Path, metavar="DIR")
-    run.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
-    run.add_argument("--overwrite", action="store_true", help="replace earlier results")
+    run.add_argument(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16", "uint8"],
+        default="float32",
+        help="uint8 is unnormalised, a quarter of the size, and gives the exact values back",
+    )
+    run.add_argument("--overwrite", action="store_true", help="replace results that are outdated")
 
     show = command("show", "Count an image's tokens and draw their grid and order.", "qwen3-vl")
     show.add_argument("image", type=Path, metavar="IMAGE")
     show.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: IMAGE.tokens.png")
+    show.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
 
     export = command("export", "Make a Hub repository that loads our processors.", "SOURCE's")
     export.add_argument("source", nargs="?", metavar="SOURCE", help="a folder, Hub id or preset")
-    export.add_argument("dest", type=Path, metavar="DEST", help="a new or empty folder")
+    export.add_argument("dest", nargs="?", metavar="DEST", help="a new or empty folder")
+    export.add_argument("--in-place", action="store_true", help="add to SOURCE's folder instead")
     export.add_argument("--push", metavar="REPO_ID", help="also upload it")
     export.add_argument("--public", action="store_true", help="create the repository as public")
     return parser
 
 
+def _warn(message: object, *_: object, **__: object) -> None:
+    print(printable(message), file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        return int(import_module(f".{args.command}", __name__).main(args))
+        command = import_module(f".{args.command}", __name__)
+        with warnings.catch_warnings():
+            warnings.showwarning = _warn
+            return int(command.main(args))
     except (ImportError, OSError, ValueError) as error:
-        print(f"hf-fastpatch: {error}", file=sys.stderr)
+        lines = filter(None, str(error).split("\n"))
+        print("hf-fastpatch:", *map(printable, lines), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -3,19 +3,24 @@
 import argparse
 
 from ..integrations.hub import export
+from .common import say
 
 
 def main(args: argparse.Namespace) -> int:
-    sources = [source for source in (args.source, args.model, args.preset) if source]
-    if len(sources) != 1:
-        raise ValueError("give exactly one of SOURCE, --model and --preset, and then DEST")
+    named = [name for name in (args.model, args.preset, args.source, args.dest) if name]
+    if len(named) != (1 if args.in_place else 2):
+        raise ValueError(
+            "give exactly one of SOURCE, --model and --preset, and then DEST or --in-place"
+        )
     dest = export(
-        sources[0],
-        args.dest,
+        named[0],
+        None if args.in_place else named[1],
         args.push,
+        in_place=args.in_place,
+        revision=args.revision,
         private=not args.public,
         min_pixels=args.min_pixels,
         max_pixels=args.max_pixels,
     )
-    print(f"Exported to {dest}" + (f", and pushed to {args.push}" if args.push else ""))
+    say(f"Exported to {dest}" + (f", and pushed to {args.push}" if args.push else ""))
     return 0

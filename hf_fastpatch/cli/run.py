@@ -1,75 +1,148 @@
 """`hf-fastpatch run`."""
 
 import argparse
+import hashlib
 import json
 import os
-import sys
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+import transformers
 from tqdm import tqdm
 
+from .. import __version__
 from ..engines.threads import parallel_map
-from .common import BAD_FILE, Found, Processors, find_files, is_video
+from ..integrations.checkpoints import Checkpoint, differing_settings, settings_of
+from ..sources.differences import is_strict
+from . import results, unnormalised
+from .common import checkpoint_from, complain, say
+from .files import Found, Search
+from .terminal import describe
 
-FORMAT = "hf-fastpatch/1"
-
-
-def _write(target: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{os.getpid()}.{target.name}")
-    try:
-        save_file(tensors, partial, metadata)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+_WAY_OUT = "pass --overwrite to replace it, or choose another output folder"
 
 
-def _process(file: Found, target: Path, processor: Any, dtype: str) -> None:
-    if not file.path.is_file():
-        raise FileNotFoundError("no such file")
-    extra = {"return_metadata": True} if is_video(file.path) else {}
-    result = dict(processor([str(file.path.absolute())], output_dtype=dtype, **extra))
-    metadata = {"format": FORMAT, "settings": processor.to_json_string()}
-    for video in result.pop("video_metadata", []):
-        indices = [int(index) for index in video.frames_indices]
-        metadata["video"] = json.dumps({"fps": video.fps, "frames_indices": indices})
-    _write(target, result, metadata)
+class _Run:
+    def __init__(self, checkpoint: Checkpoint, args: argparse.Namespace) -> None:
+        self._checkpoint, self._output = checkpoint, args.output
+        self._dtype, self._overwrite = args.dtype, args.overwrite
+        self._differences = cache(self._find_differences)
+        versions = {"hf_fastpatch": __version__, "transformers": transformers.__version__}
+        self._stamp = {
+            "format": results.UINT8_FORMAT if self._dtype == "uint8" else results.FORMAT,
+            "made_by": json.dumps(versions),
+            "strict": json.dumps(is_strict()),
+        }
+
+    def _part(self, is_video: bool) -> Any:
+        return self._checkpoint.video if is_video else self._checkpoint.image
+
+    def _find_differences(self, settings: str, is_video: bool) -> list[str]:
+        try:
+            return differing_settings(json.loads(settings), settings_of(self._part(is_video)))
+        except (OSError, ValueError):
+            return ["the processor"]
+
+    def _differences_from(self, header: results.Header) -> list[str]:
+        names = ["dtype"] if header.dtype != self._dtype else []
+        if header.metadata.get("strict") not in (None, self._stamp["strict"]):
+            names.append("HF_FASTPATCH_STRICT")
+        return names + self._differences(header.metadata["settings"], header.is_video)
+
+    def of_other_settings(self) -> list[str]:
+        return [
+            f"{path}, which differs in {', '.join(names)}"
+            for path, header in results.earlier_results(self._output)
+            if (names := self._differences_from(header))
+        ]
+
+    def _compute(self, file: Found) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+        part = self._part(file.is_video)
+        as_bytes = self._dtype == "uint8"
+        kwargs: dict[str, Any] = {"return_metadata": True} if file.is_video else {}
+        kwargs |= unnormalised.KEYWORDS if as_bytes else {"output_dtype": self._dtype}
+        tables = unnormalised.tables(part) if as_bytes else {}
+        result = dict(part([file.absolute()], return_tensors="pt", **kwargs))
+        metadata = {"settings": part.to_json_string()}
+        for video in result.pop("video_metadata", []):
+            indices = [int(index) for index in video.frames_indices]
+            metadata["video"] = json.dumps({"fps": video.fps, "frames_indices": indices})
+        tensors = {key: torch.as_tensor(value).contiguous() for key, value in result.items()}
+        if as_bytes and tensors[part._values_key].dtype != torch.uint8:
+            raise ValueError("it does not decode to 8 bits; choose another --dtype")
+        return tensors | tables, metadata
+
+    def process(self, file: Found, scratch: Path) -> str:
+        target = self._output / f"{file.relative}.safetensors"
+        with open(file.absolute(), "rb") as source:
+            stamp = {**self._stamp, "source": hashlib.file_digest(source, "sha256").hexdigest()}
+        earlier = results.read_header(target)
+        vouched_for = earlier and stamp.items() <= earlier.metadata.items()
+        if earlier and vouched_for and not self._differences_from(earlier):
+            return "kept"
+        protected = os.path.lexists(target) and not self._overwrite
+        if protected and not earlier:
+            raise FileExistsError(f"{target} exists, and is not a whole result; {_WAY_OUT}")
+        tensors, metadata = self._compute(file)
+        if not protected:
+            results.write(target, tensors, metadata | stamp, scratch)
+            return "written"
+        # Where the stamp cannot vouch for a result, as for one of release 0.1.0, its values can.
+        if results.holds(target, tensors):
+            return "kept"
+        raise FileExistsError(
+            f"{target} has other values, from another file or other versions; {_WAY_OUT}"
+        )
+
+
+def _refuse_clashes(files: list[Found], ignore_case: bool) -> None:
+    names = [str(f.relative).casefold() if ignore_case else str(f.relative) for f in files]
+    uses = Counter(names)
+    if clashing := [str(f.path) for f, name in zip(files, names, strict=True) if uses[name] > 1]:
+        raise ValueError(
+            f"files such as {', '.join(clashing[:4])} would share an output name; "
+            "name their common parent folder instead, or give them output folders of their own"
+        )
 
 
 def main(args: argparse.Namespace) -> int:
-    files, processors = find_files(args.paths), Processors(args)
-    # Case is folded because the output may lie on a file system that ignores it.
-    uses = Counter(str(file.relative).casefold() for file in files)
-    if clashing := [str(f.path) for f in files if uses[str(f.relative).casefold()] > 1]:
+    search, checkpoint = Search(args.paths, args.output), checkpoint_from(args)
+    files, run = search.files, _Run(checkpoint, args)
+    if args.dtype == "uint8":
+        unnormalised.tables(checkpoint.image)
+    if not args.overwrite and (others := run.of_other_settings()):
         raise ValueError(
-            f"files such as {', '.join(clashing[:4])} would share an output name; "
-            "name their common parent folder instead, or run them separately"
+            f"{args.output} holds {len(others)} result(s) of other settings, such as {others[0]}. "
+            "Choose another output folder, or pass --overwrite."
         )
-    args.output.mkdir(parents=True, exist_ok=True)
+    complain(*search.unreadable)
 
-    with tqdm(total=len(files), unit="file", disable=None) as progress:
+    with results.scratch_in(args.output) as scratch:
+        _refuse_clashes(files, results.ignores_case(scratch))
+        with tqdm(total=len(files), unit="file", disable=None) as progress:
 
-        def attempt(file: Found) -> bool:
-            target = args.output / f"{file.relative}.safetensors"
-            try:
-                if target.exists() and not args.overwrite:
-                    raise FileExistsError(f"{target} exists; pass --overwrite to replace it")
-                _process(file, target, processors.get(is_video(file.path)), args.dtype)
-                return True
-            except (*BAD_FILE, SafetensorError) as error:
-                progress.write(f"{file.path}: {error}", file=sys.stderr)
-                return False
-            finally:
-                progress.update()
+            def attempt(file: Found) -> str:
+                try:
+                    return run.process(file, scratch)
+                except Exception as error:  # one file must not cost the rest
+                    complain(f"{file.path}: {describe(error)}")
+                    return "failed"
+                finally:
+                    progress.update()
 
-        # A video is large and has threads of its own, so videos go one at a time.
-        images = [file for file in files if not is_video(file.path)]
-        written = sum(parallel_map(attempt, images, torch.get_num_threads()))
-        written += sum(attempt(file) for file in files if is_video(file.path))
-    print(f"Wrote {written} of {len(files)} to {args.output}")
-    return int(written < len(files))
+            # A video is large and has threads of its own, so videos go one at a time.
+            images = [file for file in files if not file.is_video]
+            counts = Counter(parallel_map(attempt, images, torch.get_num_threads()))
+            counts.update(attempt(file) for file in files if file.is_video)
+
+    summary = [f"Wrote {counts['written']} of {len(files)} to {args.output}"]
+    rest = {"already there": counts["kept"], "failed": counts["failed"]}
+    rest["folder(s) could not be read"] = len(search.unreadable)
+    if args.overwrite:
+        rest["result(s) of other settings remain"] = len(run.of_other_settings())
+    summary += [f"{count} {what}" for what, count in rest.items() if count]
+    say(*search.remarks(), "; ".join(summary))
+    return int(bool(counts["failed"] or search.unreadable))

@@ -1,39 +1,60 @@
 """`hf-fastpatch show`."""
 
 import argparse
+import os
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
 from ..processors.explaining import explain
+from ..processors.settings import layout_of
 from ..processors.unpatching import unpatchify
-from .common import Processors
+from .common import checkpoint_from, say
 
-_SMALLEST_CELL = 28
+_GRID_KEYS = ("grid_thw", "grid_hw", "position_ids", "spatial_shapes")
+_GAP, _LINE, _PAPER, _INK = 4, (0, 110, 255, 70), (236, 240, 246), (30, 50, 90)
 
 
-def draw_tokens(picture: Image.Image, block: int) -> Image.Image:
-    """Each token's square, numbered in the order in which the model receives it."""
-    zoom = -(-_SMALLEST_CELL // block)
-    cell, columns, rows = block * zoom, picture.width // block, picture.height // block
-    canvas = picture.resize((columns * cell, rows * cell), Image.Resampling.NEAREST)
-    pen, font = ImageDraw.Draw(canvas, "RGBA"), ImageFont.load_default(9)
-    for token in range(rows * columns):
-        top, left = (cell * index for index in divmod(token, columns))
-        pen.rectangle((left, top, left + cell, top + cell), outline=(255, 210, 0, 130))
-        pen.rectangle((left, top, left + 3 + font.getlength(str(token)), top + 10), (0, 0, 0, 150))
-        pen.text((left + 2, top), str(token), "white", font)
+def draw_tokens(picture: Image.Image, cell: int) -> Image.Image:
+    """Each token's square. Its number is the sum of those in the two margins."""
+    columns, rows = picture.width // cell, picture.height // cell
+    text_size = min(max(cell // 2 - 2, 10), 24)
+    font = ImageFont.load_default(text_size)
+    left = int(font.getlength(str(rows * columns))) + 2 * _GAP
+    top = text_size + 2 * _GAP
+    canvas = Image.new("RGB", (left + picture.width, top + picture.height), _PAPER)
+    canvas.paste(picture, (left, top))
+    pen = ImageDraw.Draw(canvas, "RGBA")
+    for row in range(rows):
+        y = top + row * cell
+        pen.line((0, y, canvas.width, y), _LINE)
+        if row % -(-text_size // cell) == 0:
+            pen.text((left - _GAP, y + cell / 2), str(row * columns), _INK, font, "rm")
+    every = -(-int(font.getlength(f"+{columns}") + _GAP) // cell)
+    for column in range(columns):
+        x, numbered = left + column * cell, column % every == 0
+        pen.line((x, 0 if numbered else top, x, canvas.height), _LINE)
+        if numbered:
+            pen.text((x + 3, top / 2), f"+{column}", _INK, font, "lm")
     return canvas
 
 
 def main(args: argparse.Namespace) -> int:
     output = args.output or Path(f"{args.image.name}.tokens.png")
-    if output.exists() and output.samefile(args.image):
+    if output.exists() and args.image.exists() and output.samefile(args.image):
         raise ValueError(f"{output} is the image itself; choose another output")
-    processor = Processors(args).get()
+    if args.output and os.path.lexists(output) and not args.overwrite:
+        raise FileExistsError(f"{output} exists; pass --overwrite to replace it")
+    if Image.registered_extensions().get(output.suffix.lower()) not in Image.SAVE:
+        raise ValueError(f"{output} does not end in an image format's suffix, such as .png")
+    processor = checkpoint_from(args).image
     records = explain(processor, args.image)
-    result = processor(args.image)
-    (picture,) = unpatchify(result["pixel_values"], result["image_grid_thw"], processor)
-    draw_tokens(picture, processor.patch_size * processor.merge_size).save(output)
-    print(f"{records}\n{records[0].tokens} tokens; their grid and order are drawn in {output}")
+    result = processor(args.image, return_tensors="pt")
+    grid = next(value for key, value in result.items() if key.endswith(_GRID_KEYS))
+    (picture,) = unpatchify(result["pixel_values"], grid, processor)
+    family = processor._family
+    patches = getattr(processor, family.token_side) if family.token_side else 1
+    draw_tokens(picture, layout_of(family, processor, {}).patch * patches).save(output)
+    say(*repr(records).splitlines())
+    say(f"{records[0].tokens} tokens; their grid and order are drawn in {output}")
     return 0

@@ -1,80 +1,131 @@
 """`hf-fastpatch verify`."""
 
 import argparse
+import re
 import statistics
 import time
-from pathlib import Path
+import warnings
+from collections import Counter
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from tqdm import tqdm
 
-from ..engines.values import same_bytes
+from ..integrations.checkpoints import upstream_twin
+from ..processors.conformance import same_result
 from ..processors.explaining import explain
-from .common import BAD_FILE, Processors, find_files, is_video
+from ..sources.image_files import FileImage
+from .common import checkpoint_from, say
+from .files import Found, Search
+from .terminal import describe
 
-_TURNS = 3
-
-
-def _compare(name: str, ours: Any, upstream: Any, inputs: Any, **kwargs: Any) -> bool:
-    kwargs["return_tensors"] = "pt"
-    (record, *_) = explain(ours, inputs, **kwargs)
-    actual, expected = ours(inputs, **kwargs), upstream(inputs, **kwargs)
-    same = actual.keys() == expected.keys() and all(
-        same_bytes(actual[key], expected[key]) for key in expected
-    )
-    shape = list(actual[ours._values_key].shape)
-    del actual, expected
-
-    seconds: tuple[list[float], list[float]] = [], []
-    for _ in range(_TURNS):
-        for processor, taken in zip((ours, upstream), seconds, strict=True):
-            start = time.perf_counter()
-            processor(inputs, **kwargs)
-            taken.append(time.perf_counter() - start)
-    our_time, upstream_time = map(statistics.median, seconds)
-    assert record.size
-    print(
-        f"{name}\n"
-        f"  {record.size[0]}x{record.size[1]} -> {record.resized[0]}x{record.resized[1]}, "
-        f"grid {list(record.grid)}, {ours._values_key} {shape}\n"
-        f"  {'identical bytes' if same else 'DIFFERENT BYTES'} on the {record.engine} engine "
-        f"({record.reason or record.isa}); {our_time * 1e3:.1f} ms against "
-        f"{upstream_time * 1e3:.1f} ms, {upstream_time / our_time:.1f}x"
-    )
-    return same
+_TURNS = 3  # for one input; many inputs even out each other's noise in one
+_SAME, _DELIBERATE, _ONLY_OURS = "identical", "different on purpose", "read only by us"
+_DIFFERENT, _FAILED = "DIFFERENT", "FAILED"
+_MISMATCH = _DIFFERENT, "its bytes are not upstream's"
 
 
-def _verify_file(path: Path, processors: Processors) -> bool:
-    video = is_video(path)
-    ours, upstream = processors.get(video), processors.get(video, upstream=True)
-    # Both get the decoded picture: upstream misreads some files, and decoding is not what is timed.
-    if video:
-        if not path.is_file():
-            raise FileNotFoundError("no such file")
-        indices = ours.sample_frames if ours.do_sample_frames else None
-        frames, _ = ours.fetch_videos(str(path), sample_indices_fn=indices)
-        return _compare(str(path), ours, upstream, [frames], do_sample_frames=False)
-    return _compare(str(path), ours, upstream, [ours.fetch_images(path).copy()])
+def _call(processor: Any, inputs: Any) -> Any:
+    return processor(inputs, return_tensors="pt")
+
+
+class _Tally:
+    def __init__(self, turns: int) -> None:
+        self._turns, self._twin = turns, cache(upstream_twin)
+        self._seconds = [0.0, 0.0]
+        self._engines: Counter[str] = Counter()
+
+    def expected(self, ours: Any, inputs: Any) -> Any:
+        return _call(self._twin(ours), inputs)
+
+    def measure(self, ours: Any, inputs: Any) -> None:
+        """For inputs that came out identical, and so have no first use in the way."""
+        (record, *_) = explain(ours, inputs)
+        self._engines[f"the {record.engine} engine ({record.reason or record.isa})"] += 1
+        turns: tuple[list[float], list[float]] = [], []
+        for _ in range(self._turns):
+            for processor, taken in zip((ours, self._twin(ours)), turns, strict=True):
+                start = time.perf_counter()
+                _call(processor, inputs)
+                taken.append(time.perf_counter() - start)
+        for index, taken in enumerate(turns):
+            self._seconds[index] += statistics.median(taken)
+
+    def judge(self, ours: Any, file: Found) -> tuple[str, str]:
+        """The verdict on a file, which each side reads for itself, and its reason."""
+        paths = [file.absolute()]
+        actual, refusal = _call(ours, paths), None
+        try:
+            same = same_result(actual, self.expected(ours, paths))
+        except Exception as error:
+            same, refusal = False, re.split(r"\. |\n", describe(error))[0]
+        if same:
+            del actual
+            self.measure(ours, paths)
+            return _SAME, ""
+        image = None if file.is_video else ours.fetch_images(paths[0])
+        if isinstance(image, FileImage):
+            # The reading of the file may differ, but nothing after it.
+            if not same_result(actual, self.expected(ours, [image.copy()])):
+                return _MISMATCH
+            if image.traits and refusal is None:
+                return _DELIBERATE, f"upstream misreads {' and '.join(image.traits)}"
+        return _MISMATCH if refusal is None else (_ONLY_OURS, f"upstream says: {refusal}")
+
+    def summary(self) -> list[str]:
+        if not self._engines:
+            return []
+        ours, theirs = self._seconds
+        return [
+            *(f"{count} with identical bytes on {how}" for how, count in self._engines.items()),
+            f"{ours * 1e3:,.1f} ms in all against upstream's {theirs * 1e3:,.1f} ms: "
+            f"{theirs / ours:.1f}x",
+        ]
+
+
+def _verify_generated(ours: Any) -> int:
+    noise = np.random.default_rng(0).integers(0, 256, (16, 3, 1080, 1920), np.uint8)
+    frames, tally = list(torch.from_numpy(noise)), _Tally(_TURNS)
+    actual = _call(ours, frames)
+    say(f"A batch of 16 generated 1080x1920 frames becomes {list(actual['pixel_values'].shape)}")
+    if not same_result(actual, tally.expected(ours, frames)):
+        say(": ".join(_MISMATCH))
+        return 1
+    del actual
+    tally.measure(ours, frames)
+    say(*tally.summary())
+    return 0
 
 
 def main(args: argparse.Namespace) -> int:
-    files = find_files(args.paths)
-    processors = Processors(args, "qwen3-vl" if files else "alpamayo")
-    print(
-        f"Settings of {processors.name}; transformers {transformers.__version__}, "
-        f"torch {torch.__version__}, {torch.get_num_threads()} thread(s)"
+    search = Search(args.paths)
+    files = search.files
+    checkpoint = checkpoint_from(args, "qwen3-vl" if files else "alpamayo")
+    say(
+        f"Settings of {checkpoint.name}; transformers {transformers.__version__}, "
+        f"torch {torch.__version__}, {torch.get_num_threads()} thread(s)",
+        *search.unreadable,
     )
     if not files:
-        noise = np.random.default_rng(0).integers(0, 256, (16, 3, 1080, 1920), np.uint8)
-        pair = processors.get(), processors.get(upstream=True)
-        return int(not _compare("16 generated frames", *pair, list(torch.from_numpy(noise))))
-    identical = 0
-    for path, _ in files:
+        return _verify_generated(checkpoint.image)
+
+    warnings.filterwarnings("ignore", "(?s)hf_fastpatch: .* on purpose")  # each is named below
+    tally, counts = _Tally(max(1, _TURNS // len(files))), Counter[str]()
+    for file in tqdm(files, unit="file", disable=None):
         try:
-            identical += _verify_file(path, processors)
-        except BAD_FILE as error:
-            print(f"{path}\n  FAILED: {error}")
-    print(f"{identical} of {len(files)} identical")
-    return int(identical < len(files))
+            ours = checkpoint.video if file.is_video else checkpoint.image
+            verdict, reason = tally.judge(ours, file)
+        except Exception as error:  # one file must not cost the rest
+            verdict, reason = _FAILED, describe(error)
+        counts[verdict] += 1
+        if verdict != _SAME:
+            say(f"{file.path}: {verdict}: {reason}")
+    say(*search.remarks(), *tally.summary())
+    if counts[_DELIBERATE]:
+        say("Set HF_FASTPATCH_STRICT=1 to get upstream's result where it misreads a file.")
+    others = [f"{count} {verdict}" for verdict, count in counts.items() if verdict != _SAME]
+    say("; ".join([f"{counts[_SAME]} of {len(files)} identical", *others]))
+    return int(bool(counts[_DIFFERENT] or counts[_FAILED] or search.unreadable))

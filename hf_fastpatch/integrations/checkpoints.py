@@ -1,131 +1,178 @@
-"""A checkpoint's processor files, read from a preset, a folder or the Hub, and their settings."""
+"""A checkpoint's image and video processors, from transformers' Auto classes or from a preset."""
 
 import copy
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import transformers
+
+from ..plan import MAX_OUTPUT_VALUES
 from ..presets import PRESETS
+from ..processors import upstream
+from ..processors.classes import ours_for
+from ..processors.explaining import explain
+from ..processors.families import family_named
+from .loading import enable
 
-IMAGE_CONFIG, VIDEO_CONFIG = "preprocessor_config.json", "video_preprocessor_config.json"
-_NESTED_CONFIG = "processor_config.json"
-_PROCESSOR_FILES = [
-    IMAGE_CONFIG,
-    VIDEO_CONFIG,
-    _NESTED_CONFIG,
-    "config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-    "LICENSE*",
-    "NOTICE*",
-]
-_IMAGE_TYPES = [f"Qwen2VLImageProcessor{suffix}" for suffix in ("", "Fast", "Pil")]
-_VIDEO_TYPES = ["Qwen2VLVideoProcessor", "Qwen3VLVideoProcessor"]
+# Only some versions save these, or they say nothing of the output.
+_WITHOUT_EFFECT = (
+    *("auto_map", "image_processor_type", "processor_class", "video_processor_type"),
+    *("data_format", "default_to_square"),
+)
 
 
-def pixel_budget(config: dict[str, Any]) -> tuple[Any, Any]:
-    size = config.get("size") or {}
+def settings_of(part: Any) -> dict[str, Any]:
+    return json.loads(part.to_json_string())
+
+
+def pixel_budget(settings: dict[str, Any]) -> tuple[Any, Any]:
+    size = settings.get("size") or {}
     return (
-        config.get("min_pixels") or size.get("shortest_edge"),
-        config.get("max_pixels") or size.get("longest_edge"),
+        settings.get("min_pixels") or size.get("shortest_edge"),
+        settings.get("max_pixels") or size.get("longest_edge"),
     )
 
 
-@dataclass
+def budget_settings(fewest: int, most: int) -> dict[str, Any]:
+    """Versions differ in which of the two spellings they read."""
+    size = {"shortest_edge": fewest, "longest_edge": most}
+    return {"min_pixels": fewest, "max_pixels": most, "size": size}
+
+
+def _in_effect(settings: dict[str, Any]) -> dict[str, Any]:
+    result = {k: v for k, v in settings.items() if k not in _WITHOUT_EFFECT}
+    kind = settings.get("video_processor_type") or settings.get("image_processor_type", "")
+    result["the processor"] = family_named(kind) or kind
+    if None not in (budget := pixel_budget(settings)):
+        for key, value in budget_settings(*budget).items():
+            if result.get(key) == value:
+                del result[key]
+        result["the pixel budget"] = budget
+    return result
+
+
+def differing_settings(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    first, second = _in_effect(first), _in_effect(second)
+    return sorted(key for key in first | second if first.get(key) != second.get(key))
+
+
+def upstream_twin(part: Any) -> Any:
+    return part._upstream(**settings_of(part))
+
+
+@contextmanager
+def reporting(failure: str) -> Iterator[None]:
+    """For a bad config, transformers raises almost any type."""
+    try:
+        yield
+    except Exception as error:
+        kind = OSError if isinstance(error, OSError) else ValueError
+        raise kind(f"{failure}: {error or type(error).__name__}") from error
+
+
+def source_kind(source: str | Path, revision: str | None) -> str:
+    """A source is a folder, the name of a preset, or a Hub id, tried in that order."""
+    kind = "folder" if Path(source).is_dir() else "preset" if source in PRESETS else "hub"
+    if revision is not None and kind != "hub":
+        raise ValueError(f"{source} is a {kind}, and only a Hub id has revisions")
+    return kind
+
+
+def not_on_the_hub(source: str | Path) -> str:
+    presets = ", ".join(PRESETS)
+    return f"{source} is not a folder or a preset ({presets}), and it did not load from the Hub"
+
+
 class Checkpoint:
-    files: dict[str, Path]  # by their names within the checkpoint
-    configs: dict[str, dict[str, Any]]  # those files that hold settings, parsed
-    folder: Path | None = None
-    repo_id: str | None = None
+    """Its parts are of our classes. No code of the checkpoint's own is run."""
 
-    def _copies(self, nested_key: str, flat_name: str) -> Iterator[dict[str, Any]]:
-        if nested := self.configs.get(_NESTED_CONFIG, {}).get(nested_key):
-            yield nested
-        if flat_name in self.configs:
-            yield self.configs[flat_name]
+    def __init__(
+        self,
+        source: str | Path,
+        revision: str | None = None,
+        *,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        library: str = "torch",
+        name: str | None = None,
+    ) -> None:
+        self.name, self._source, self._revision = name or str(source), str(source), revision
+        self._kind = source_kind(source, revision)
+        loaded = self._load("image")
+        cls = self._our_class(loaded, library)
+        if type(loaded) is not cls:
+            loaded = self._load("image", cls)
+        if min_pixels is not None or max_pixels is not None:
+            settings = settings_of(loaded)
+            loaded = cls(**settings | self._budget(settings, min_pixels, max_pixels))
+        self.image = self._tried(loaded)
 
-    @property
-    def image_configs(self) -> list[dict[str, Any]]:
-        """Every copy of the image settings; transformers reads the first."""
-        return list(self._copies("image_processor", IMAGE_CONFIG))
+    def _load(self, part: str, cls: Any = None) -> Any:
+        if self._kind == "preset":
+            settings = copy.deepcopy(getattr(PRESETS[self._source], part))
+            family = family_named(settings[f"{part}_processor_type"])
+            assert family
+            return (cls or ours_for(upstream.class_of(family)))(**settings)
+        auto = getattr(transformers, f"Auto{part.title()}Processor")
+        failure = f"cannot load the {part} processor of {self.name}"
+        on_hub = self._kind == "hub" and part == "image"
+        # Upstream's own constructors would write the budget into their class's defaults.
+        with reporting(not_on_the_hub(self.name) if on_hub else failure), enable():
+            revision = {"revision": self._revision} if self._revision else {}
+            if cls:
+                return cls.from_pretrained(self._source, **revision)
+            return auto.from_pretrained(self._source, trust_remote_code=False, **revision)
 
-    @property
-    def video_configs(self) -> list[dict[str, Any]]:
-        return list(self._copies("video_processor", VIDEO_CONFIG))
+    def _our_class(self, loaded: Any, library: str = "torch") -> Any:
+        name = type(loaded).__name__
+        family = family_named(name)
+        if cls := family and upstream.class_of(family, library):
+            return ours_for(cls)
+        form = " in a Pillow-based form" if family and library == "pillow" else ""
+        raise ValueError(f"{self.name} has a {name}, which hf_fastpatch does not support{form}")
 
-    def set_image_budget(self, min_pixels: int | None, max_pixels: int | None) -> None:
-        if min_pixels is None and max_pixels is None:
-            return
-        for config in self.image_configs:
-            fewest, most = pixel_budget(config)
-            fewest, most = min_pixels or fewest, max_pixels or most
-            if fewest is None or most is None:
-                raise ValueError("the checkpoint has no pixel budget; give min and max pixels")
-            if fewest > most:
-                raise ValueError(f"min pixels ({fewest}) is above max pixels ({most}); give both")
-            # Versions differ in which of the two spellings they read.
-            config.update(min_pixels=fewest, max_pixels=most)
-            config["size"] = {"shortest_edge": fewest, "longest_edge": most}
+    def _budget(
+        self, settings: dict[str, Any], min_pixels: int | None, max_pixels: int | None
+    ) -> dict[str, Any]:
+        fewest, most = pixel_budget(settings)
+        if fewest is None or most is None:
+            raise ValueError(
+                f"{self.name} does not size its images by a pixel budget; leave out min and max "
+                "pixels, and change the settings in its config"
+            )
+        fewest, most = min_pixels or fewest, max_pixels or most
+        self._check_budget(fewest, most)
+        if fewest > most:
+            raise ValueError(f"min pixels ({fewest}) is above max pixels ({most}); give both")
+        return budget_settings(fewest, most)
 
+    def _check_budget(self, fewest: Any, most: Any) -> None:
+        for bound, value in (("min", fewest), ("max", most)):
+            if not (value is None or isinstance(value, (int, float))):
+                raise ValueError(
+                    f"the {bound} pixels of {self.name} must be a number, not {value!r}; "
+                    "correct its processor's config"
+                )
+        if 3 * (fewest or 0) > MAX_OUTPUT_VALUES:
+            raise ValueError(f"min pixels ({fewest}) is more than any output can hold; lower it")
 
-def _read_folder(folder: Path) -> Checkpoint:
-    paths = [path for name in _PROCESSOR_FILES for path in folder.glob(name) if path.is_file()]
-    files = {path.relative_to(folder).as_posix(): path for path in paths}
-    configs = {}
-    for name in files:
-        if name.endswith("config.json"):
-            try:
-                configs[name] = json.loads(files[name].read_bytes())
-            except ValueError as error:
-                raise ValueError(f"{files[name]} is not valid JSON: {error}") from error
-    return Checkpoint(files, configs, folder)
+    def _tried(self, part: Any) -> Any:
+        """Bad settings are reported once, and not for each file."""
+        self._check_budget(*pixel_budget(settings_of(part)))
+        with reporting(f"the settings of {self.name} do not work"):
+            explain(part)
+        return part
 
+    @cached_property
+    def any_video(self) -> Any:
+        """Upstream's, where we have none in its place."""
+        return self._load("video")
 
-def read_checkpoint(source: str | Path) -> Checkpoint:
-    """`source` is a folder, the name of a preset, or a Hub id, tried in that order."""
-    if Path(source).is_dir():
-        checkpoint = _read_folder(Path(source))
-    elif source in PRESETS:
-        image, video = copy.deepcopy(PRESETS[str(source)])
-        checkpoint = Checkpoint({}, {IMAGE_CONFIG: image, VIDEO_CONFIG: video})
-    else:
-        from huggingface_hub import snapshot_download
-
-        try:
-            folder = snapshot_download(str(source), allow_patterns=_PROCESSOR_FILES)
-        except Exception as error:  # the client's types differ by version
-            raise OSError(
-                f"{source} is not a folder or a preset ({', '.join(PRESETS)}), and the Hub did "
-                f"not provide it: {error}"
-            ) from error
-        checkpoint = _read_folder(Path(folder))
-        checkpoint.repo_id = str(source)
-
-    images = checkpoint.image_configs
-    kind = images[0].get("image_processor_type") if images else None
-    if kind not in _IMAGE_TYPES:
-        raise ValueError(f"{source} has no Qwen-VL image processor (its type is {kind})")
-    if not checkpoint.video_configs:  # Qwen2-VL and Qwen2.5-VL read video settings from the images'
-        video = {
-            k: v for k, v in images[0].items() if k not in ("image_processor_type", "auto_map")
-        }
-        model_type = checkpoint.configs.get("config.json", {}).get("model_type", "qwen2")
-        newer = model_type.startswith("qwen3") and "omni" not in model_type
-        checkpoint.configs[VIDEO_CONFIG] = copy.deepcopy(video)
-        checkpoint.configs[VIDEO_CONFIG]["video_processor_type"] = _VIDEO_TYPES[newer]
-    return checkpoint
-
-
-def our_video_class(config: dict[str, Any]) -> str | None:
-    kind = config.get("video_processor_type")
-    return f"FastPatch{kind}" if kind in _VIDEO_TYPES else None
+    @cached_property
+    def video(self) -> Any:
+        self._our_class(self.any_video)
+        return self._tried(self.any_video)

@@ -9,7 +9,7 @@ from functools import cache, wraps
 from types import MethodType
 from typing import Any, TypeVar
 
-from ..processors import upstream
+from ..processors import publishing, upstream
 from ..processors.base import FastPatchMixin
 from ..processors.classes import import_name, ours_for
 from ..processors.options import INSTANCE_OPTIONS
@@ -50,6 +50,14 @@ def _apply_chat_template(
     return method(processor, tidy_conversations(conversation), *args, **kwargs)
 
 
+def _register(processor: Any, method: Any, auto_class: Any = "AutoProcessor") -> None:
+    """The full processor is upstream's own, so its parts are what there is to publish."""
+    images, videos = _parts(processor)
+    publishing.register(images)
+    if publishing.covers(videos):
+        publishing.register(videos)
+
+
 def _own_attributes(processor: Any) -> dict[str, Any]:
     ours = _methods(processor.__class__).values()
     attributes = vars(processor).items()
@@ -82,6 +90,7 @@ def _methods(cls: Any) -> dict[str, Callable[..., Any]]:
 
     wrappers: dict[str, Callable[..., Any]] = {
         "apply_chat_template": _apply_chat_template,
+        "register_for_auto_class": _register,
         "to_dict": _to_dict,
         "__reduce_ex__": _reduce,
         **upstream.full_processor_steps(cls, _merge_keywords, _prepare_inputs),

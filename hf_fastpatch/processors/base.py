@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from ..once import say_once
-from . import conformance, upstream
+from . import conformance, publishing, upstream
 from .families import Family
 from .options import INSTANCE_OPTIONS, Options, applied, refuse_overlap, take_options
 from .outlines import SizeRefused
@@ -52,7 +52,16 @@ class FastPatchMixin:
         saved: dict[str, Any] = self._upstream.to_dict(source)
         for option in INSTANCE_OPTIONS:
             saved.pop(option, None)
-        return saved
+        return publishing.as_saved(self, saved)
+
+    @classmethod
+    def register_for_auto_class(cls, *args: Any, **kwargs: Any) -> None:
+        if publishing.is_our_own(cls):
+            publishing.register(cls, *args, **kwargs)
+        else:  # a subclass is saved with its own module
+            cls._upstream.register_for_auto_class.__func__(cls, *args, **kwargs)
+
+    _auto_class = property(publishing.prepare_to_save)
 
     def _gather(self, inputs: Any, kwargs: dict[str, Any]) -> list[Any]:
         """The call's images, or its videos, as a flat list."""

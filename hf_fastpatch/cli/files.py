@@ -1,0 +1,108 @@
+"""Finds the images and videos in folders, and accounts for everything else."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
+
+# FFmpeg is not asked: it takes a text file for a video, and follows a playlist to other addresses.
+_VIDEO_SUFFIXES = {
+    *(".3g2", ".3gp", ".asf", ".avi", ".divx", ".dv", ".f4v", ".flv", ".ivf", ".m1v", ".m2t"),
+    *(".m2ts", ".m2v", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".nut"),
+    *(".ogv", ".qt", ".rm", ".rmvb", ".ts", ".vob", ".webm", ".wmv", ".y4m"),
+}
+_ALSO_TYPESCRIPT = (".ts", ".mts")
+# Pictures that Pillow opens only with a plugin. Reporting them beats passing over them.
+_PLUGIN_SUFFIXES = {".heic", ".heif", ".jxl"}
+# Pillow claims these, but they are seldom pictures.
+_DATA_SUFFIXES = {".bufr", ".grib", ".h5", ".hdf", ".pdf"}
+# Taken under any name. TIFF is not, because a camera's raw file passes for its own thumbnail.
+_UNMISTAKABLE = ("AVIF", "GIF", "JPEG", "PNG", "WEBP")
+
+
+class Found(NamedTuple):
+    path: Path
+    relative: Path  # to the folder that the user named
+
+    @property
+    def is_video(self) -> bool:
+        return self.path.suffix.lower() in _VIDEO_SUFFIXES
+
+    def absolute(self) -> str:
+        """As a processor takes it, which cannot then mistake it for a URL or for base64."""
+        if not self.path.is_file():
+            raise FileNotFoundError("no such file")
+        return str(self.path.absolute())
+
+
+def _is_typescript(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return b"\0" not in file.read(4096)
+    return False
+
+
+def _holds_picture(path: Path) -> bool:
+    try:
+        Image.open(path, formats=_UNMISTAKABLE).close()
+    except Image.DecompressionBombError:
+        return True
+    except Exception:  # Pillow's plugins raise many types
+        return False
+    return True
+
+
+class Search:
+    """Named files are taken as they are. Folders are searched through links, but not `output`."""
+
+    def __init__(self, paths: Sequence[Path], output: Path | None = None) -> None:
+        self.unreadable: list[str] = []
+        self._passed_over: Counter[str] = Counter()
+        self._found: dict[Path, Found] = {}
+        self._output = output and output.resolve()
+        self._known = {*Image.registered_extensions(), *_VIDEO_SUFFIXES, *_PLUGIN_SUFFIXES}
+        self._known -= _DATA_SUFFIXES
+        for named in paths:
+            if not named.is_dir():
+                self._found.setdefault(named.absolute(), Found(named, Path(named.name)))
+            elif not self._walk(named, named, ()):
+                reasons = "; ".join([*self.unreadable, *self.remarks()])
+                raise FileNotFoundError(f"{named} holds no images or videos. {reasons}".strip())
+        self.files = list(self._found.values())
+
+    def _is_wanted(self, path: Path) -> bool:
+        if (suffix := path.suffix.lower()) not in self._known:
+            return os.path.isfile(path) and _holds_picture(path)
+        return not (suffix in _ALSO_TYPESCRIPT and os.path.isfile(path) and _is_typescript(path))
+
+    def _walk(self, root: Path, folder: Path, above: tuple[Path, ...]) -> int:
+        """The number of files that it finds."""
+        if (real := folder.resolve()) in above:
+            self._passed_over["linked in a loop"] += 1
+            return 0
+        try:
+            paths = [] if above and real == self._output else sorted(folder.iterdir())
+        except OSError as error:
+            self.unreadable.append(f"{folder}: cannot read this folder: {error.strerror}")
+            return 0
+        count = 0
+        for path in paths:
+            if path.name.startswith("."):
+                self._passed_over["hidden"] += 1
+            elif os.path.isdir(path):
+                count += self._walk(root, path, (*above, real))
+            elif self._is_wanted(path):
+                self._found.setdefault(path.absolute(), Found(path, path.relative_to(root)))
+                count += 1
+            elif not os.path.exists(path):  # it may well be a folder
+                self.unreadable.append(f"{path}: it is a broken link, or may not be looked at")
+            else:
+                self._passed_over[path.suffix.lower() or "without a suffix"] += 1
+        return count
+
+    def remarks(self) -> list[str]:
+        kinds = ", ".join(f"{count} {kind}" for kind, count in self._passed_over.most_common())
+        return [f"Passed over {self._passed_over.total()}: {kinds}"] if kinds else []

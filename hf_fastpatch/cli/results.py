@@ -1,0 +1,93 @@
+"""The folder that `run` writes: what it holds already, and how a result gets there whole."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+
+from ..engines.values import same_bytes
+
+FORMAT = "hf-fastpatch/1"
+UINT8_FORMAT = "hf-fastpatch-uint8/1"  # its values have another meaning
+_SCRATCH = ".hf-fastpatch-"
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
+
+
+class Header(NamedTuple):
+    metadata: dict[str, str]
+    is_video: bool
+    dtype: str
+
+
+def read_header(path: Path) -> Header | None:
+    """None unless it is a whole result."""
+    with suppress(KeyError, OSError, SafetensorError), safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        if metadata["format"] in (FORMAT, UINT8_FORMAT) and "settings" in metadata:
+            is_video = "video" in metadata
+            values = file.get_slice("pixel_values_videos" if is_video else "pixel_values")
+            return Header(metadata, is_video, _DTYPES[values.get_dtype()])
+    return None
+
+
+def earlier_results(folder: Path) -> Iterator[tuple[Path, Header]]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(_SCRATCH)]
+        for path in (Path(parent, name) for name in names if name.endswith(".safetensors")):
+            if header := read_header(path):
+                yield path, header
+
+
+def holds(path: Path, tensors: dict[str, torch.Tensor]) -> bool:
+    stored = load_file(path)
+    return stored.keys() == tensors.keys() and all(
+        same_bytes(stored[key], tensors[key]) for key in tensors
+    )
+
+
+def _remove(scratch: Path) -> None:
+    shutil.rmtree(scratch, ignore_errors=True)
+    with suppress(OSError):
+        scratch.with_suffix(".lock").unlink()
+
+
+@contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """A folder for unfinished files. Those of runs that were killed go; those of live runs stay."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for other in folder.glob(f"{_SCRATCH}*.partial"):
+        with suppress(OSError), FileLock(other.with_suffix(".lock"), timeout=0):
+            _remove(other)
+    scratch = folder / f"{_SCRATCH}{uuid.uuid4().hex}.partial"
+    try:
+        with FileLock(scratch.with_suffix(".lock")):
+            scratch.mkdir()
+            (scratch / "empty").touch()
+            yield scratch
+    finally:
+        _remove(scratch)
+
+
+def ignores_case(scratch: Path) -> bool:
+    return (scratch / "EMPTY").exists()
+
+
+def write(
+    target: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str], scratch: Path
+) -> None:
+    partial = scratch / uuid.uuid4().hex
+    try:
+        save_file(tensors, partial, metadata)
+        shutil.copymode(scratch / "empty", partial)  # safetensors ignores the umask
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,1 +1,0 @@
-"""The cards that `export` fills in; installed as hf_fastpatch.model_cards."""
