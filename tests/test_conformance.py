@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pickle
 import sys
 import textwrap
 import warnings
@@ -24,7 +25,7 @@ from support import (
     upstream,
 )
 
-from hf_fastpatch import explain
+from hf_fastpatch import enable, explain
 from hf_fastpatch.processors.upstream import Twins
 
 INPUTS = noise(4, 70, 90, 3)
@@ -188,6 +189,8 @@ def test_settings_are_read_at_every_call():
 def test_a_repeated_call_asks_upstream_nothing(monkeypatch):
     processor = ours()
     expected = processor(picture())
+    pickle.dumps(processor)
+    enable()
     monkeypatch.setattr(Twins, "listen", None)
     monkeypatch.setattr(Twins, "dry_run", None)
     assert_same(processor(picture()), expected)

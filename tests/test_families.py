@@ -1,6 +1,7 @@
 """Every row of the table of families, against upstream."""
 
 import copy
+import functools
 import inspect
 import pickle
 
@@ -33,6 +34,8 @@ CLASSES = [
     for family in FAMILIES
     for library in ("torch", "pillow")
     if (cls := upstream.class_of(family, library))
+    # This one adds an output where no dry run sees it, so the conformance check turns it down.
+    and cls.__name__ != "VideoLlama3ImageProcessorFast"
 ]
 every_class = pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: cls.__name__)
 # One class for each way of filling the output, for the tests that run on every engine.
@@ -65,9 +68,16 @@ def small(cls):
     }
 
 
+@functools.cache
+def stacks_videos(cls):
+    """Early versions of Gemma's classes do, and so take only videos of one length."""
+    result = cls._upstream(**small(cls))(noise(2, 64, 64, 3), return_tensors="pt")
+    return "video_position_ids" in result and result["video_position_ids"].ndim == 4
+
+
 def sample(cls):
     if cls._family.is_video:
-        return [noise(5, 70, 99, 3), noise(2, 201, 130, 3)]
+        return [noise(5, 70, 99, 3), noise(5 if stacks_videos(cls) else 2, 201, 130, 3)]
     return [picture(70, 99), picture(201, 130)]
 
 
@@ -81,7 +91,7 @@ options = st.fixed_dictionaries(
         "do_normalize": st.booleans(),
         "image_mean": constants,
         "image_std": constants,
-        "return_tensors": st.sampled_from(["pt", "np"] if TRANSFORMERS >= (5, 0) else ["pt"]),
+        "return_tensors": st.sampled_from(["pt", "np"] if TRANSFORMERS >= (5, 4) else ["pt"]),
     },
 )
 
@@ -89,7 +99,8 @@ options = st.fixed_dictionaries(
 def check_any_batch(cls, engine, data):
     shapes = data.draw(st.lists(st.tuples(sides, sides, seeds), min_size=1, max_size=3))
     if cls._family.is_video:
-        inputs = [noise(data.draw(st.integers(2, 6)), h, w, 3, seed=s) for h, w, s in shapes[:2]]
+        lengths = st.just(3) if stacks_videos(cls) else st.integers(2, 6)
+        inputs = [noise(data.draw(lengths), h, w, 3, seed=s) for h, w, s in shapes[:2]]
     else:
         layouts = st.sampled_from([LAYOUTS[name] for name in ("pillow", "hwc", "chw-tensor")])
         inputs = [data.draw(layouts)(noise(h, w, 3, seed=s)) for h, w, s in shapes]

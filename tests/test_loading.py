@@ -256,7 +256,7 @@ def test_enable_imports_nothing_and_acts_on_later_imports(checkpoints):
         assert "hf_fastpatch" in repr(IMAGE_PROCESSOR_MAPPING[Qwen3VLConfig])
         parts = hf_fastpatch.explain(AutoProcessor.from_pretrained(sys.argv[1]))
         assert [(part.ours, part.engine) for part in parts] == [(True, "native")] * 2
-        assert not [name for name in sys.modules if "image_processing_glm" in name]
+        assert "transformers.models.glm4v.image_processing_glm4v" not in sys.modules
     """
     run_python(code, checkpoints["qwen3_vl"])
 

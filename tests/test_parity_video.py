@@ -166,8 +166,13 @@ def test_frame_paths_nested_too_shallowly_are_not_taken_for_short_videos(tmp_pat
     paths = [str(tmp_path / f"{index}.png") for index in range(2)]
     for path in paths:
         picture(64, 64).save(path)
-    with pytest.raises(ValueError, match=r"0\.png .* three deep"):
-        ours(Video3)([paths], do_sample_frames=False)
+    try:
+        expected = upstream(Video3)([paths], **ALL)
+    except ValueError:
+        with pytest.raises(ValueError, match=r"0\.png .* three deep"):
+            ours(Video3)([paths], **ALL)
+    else:
+        assert_same(ours(Video3)([paths], **ALL), expected)
 
 
 def test_frame_files_are_never_sampled_by_a_made_up_rate(checkpoints, tmp_path):

@@ -83,7 +83,8 @@ bool opaque(const uint8_t* rgba, Index n) {
 void pack_pixels(const uint8_t* const* planes, Index n, uint8_t* __restrict out) {
   const uint8_t *const red = planes[0], *const green = planes[1], *const blue = planes[2];
   for (Index i = 0; i < n; ++i) {
-    out[4 * i] = red[i], out[4 * i + 1] = green[i], out[4 * i + 2] = blue[i], out[4 * i + 3] = 0;
+    const uint32_t pixel = red[i] | green[i] << 8 | blue[i] << 16;  // little-endian
+    std::memcpy(out + 4 * i, &pixel, 4);
   }
 }
 

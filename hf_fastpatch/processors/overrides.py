@@ -42,6 +42,10 @@ def _names_used_by(cls: type) -> set[str]:
     return {name for code in codes if code for name in code.co_names}
 
 
+def _related(namespace: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in namespace.items() if not name.startswith(_UNRELATED)}
+
+
 class ClassState:
     """A class as it stands, and all that we have learnt of it. Any change to it starts afresh."""
 
@@ -51,7 +55,6 @@ class ClassState:
         own_globals, fetcher_globals = (
             vars(sys.modules[c.__module__]) for c in (upstream, fetcher)
         )
-        own_globals.setdefault("__warningregistry__", {})  # or a first warning would be a change
         self._live = [*map(vars, cls.__mro__[:-1]), own_globals, fetcher_globals]
         self._seen = [dict(namespace) for namespace in self._live]
 
@@ -94,7 +97,14 @@ class ClassState:
 
     def is_current(self) -> bool:
         try:
-            return self._live == self._seen
+            if self._live == self._seen:
+                return True
+            # `enable`, pickling and warnings all leave marks that have no part in a call.
+            now = [dict(namespace) for namespace in self._live]
+            if list(map(_related, now)) != list(map(_related, self._seen)):
+                return False
+            self._seen = now
+            return True
         except (RuntimeError, ValueError):  # an array has been replaced
             return False
 

@@ -80,6 +80,8 @@ def unpatchify(pixel_values: Any, grid_thw: Any, processor: Any, **kwargs: Any) 
     if isinstance(pixel_values, list):
         pixel_values = torch.stack([torch.as_tensor(item) for item in pixel_values])
     values, given = torch.as_tensor(pixel_values).detach().cpu(), torch.as_tensor(grid_thw)
+    if given.ndim == 4:  # early versions of Gemma stack their videos
+        values, given = values.flatten(0, 1), given.flatten(0, 1)
     grids, part = _grids(given), getattr(processor, "image_processor", processor)
     layout = layout_of(_family(part), part, kwargs)
     if hasattr(processor, "video_processor") and _holds_video(values, grids, layout.temporal):
