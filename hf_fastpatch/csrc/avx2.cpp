@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "kernels.h"
+#include "next_lines.h"
 #include "platform.h"
 
 namespace fastpatch {
@@ -106,7 +107,7 @@ void deinterleave(const uint8_t* pixels, int pixel_bytes, Index n, uint8_t* cons
   deinterleave_tail(pixels, pixel_bytes, stop, n, planes);
 }
 
-Blocks arrange(const Taps& taps) { return word_blocks(taps, 8); }
+Blocks arrange(const Taps& taps) { return arrange_blocks(taps, {8, 16, 1}); }
 
 FASTPATCH_INLINE __m256i pack(const __m256i* v) {
   return _mm256_packus_epi16(_mm256_packs_epi32(v[0], v[1]), _mm256_packs_epi32(v[2], v[3]));
@@ -138,19 +139,36 @@ FASTPATCH_INLINE void store_fours(__m256i* sums, __m256i precision, uint8_t* con
   for (int r = 0; r < kLines; ++r) std::memcpy(out[r] + x, lines + r, 4);
 }
 
+// The same for two pixels of four sums each, or one of eight.
+template <int Split>
+FASTPATCH_INLINE void store_twos(__m256i* sums, __m256i precision, uint8_t* const* out, Index x) {
+  __m256i totals =
+      _mm256_hadd_epi32(_mm256_hadd_epi32(sums[0], sums[1]), _mm256_hadd_epi32(sums[2], sums[3]));
+  if (Split == 8) totals = _mm256_add_epi32(totals, _mm256_permute2x128_si256(totals, totals, 1));
+  totals = _mm256_srav_epi32(totals, precision);
+  const __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128(totals), _mm256_extracti128_si256(totals, 1));
+  const __m128i pixels = _mm_packus_epi16(words, words);
+  const auto lines = static_cast<uint64_t>(
+      _mm_cvtsi128_si64(_mm_unpacklo_epi8(pixels, _mm_srli_epi64(pixels, 32))));
+  for (int r = 0; r < kLines; ++r) {
+    const auto two = static_cast<uint16_t>(lines >> 16 * r);
+    std::memcpy(out[r] + x, &two, 2);
+  }
+}
+
 template <int Digits, int Split, int Steps>
 void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
                        uint8_t* const* out_lines, const Ahead& ahead) {
   const uint8_t* const in[kLines] = {in_lines[0], in_lines[1], in_lines[2], in_lines[3]};
   uint8_t* const out[kLines] = {out_lines[0], out_lines[1], out_lines[2], out_lines[3]};
   const Index count = blocks.count, steps = Steps ? Steps : blocks.steps;
-  const int split = Split ? Split : blocks.split;
   // One lane of each output starts at a half, for rounding.
   int32_t halves[8] = {};
-  for (int lane = 0; lane < 8; lane += split) halves[lane] = 1 << (blocks.precision - 1);
+  for (int lane = 0; lane < 8; lane += Split) halves[lane] = 1 << (blocks.precision - 1);
   const __m256i half = load(halves), precision = _mm256_set1_epi32(blocks.precision);
-  const __m256i evens = _mm256_setr_epi32(0, 2, 4, 6, 0, 0, 0, 0), zero = _mm256_setzero_si256();
-  const Index per_block = 8 / split;
+  const __m256i zero = _mm256_setzero_si256();
+  const Index per_block = 8 / Split;
   const int32_t* const bases = blocks.base.data();
   const uint8_t* const shuffles = blocks.shuffle.data();
   const int16_t* weights = blocks.words.data();
@@ -160,7 +178,7 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
     const __m256i shuffle = load(shuffles + 32 * block);
     __m256i sums[2][kLines] = {{half, half, half, half}, {zero, zero, zero, zero}};
     Index x = bases[block];
-    for (Index step = 0; step < steps; ++step, x += 2 * split, weights += 16 * Digits) {
+    for (Index step = 0; step < steps; ++step, x += 2 * Split, weights += 16 * Digits) {
       for (int r = 0; r < kLines; ++r) {
         const __m256i pairs = _mm256_shuffle_epi8(load_twice(in[r] + x), shuffle);
         for (int d = 0; d < Digits; ++d) {
@@ -169,22 +187,20 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
         }
       }
     }
-    for (int r = 0; r < kLines; ++r) {
-      __m256i& sum = sums[0][r];
-      if (Digits == 2) sum = _mm256_add_epi32(sum, _mm256_slli_epi32(sums[1][r], 16));
-      for (int parts = split; parts > 2; parts /= 2) {
-        sum = _mm256_permutevar8x32_epi32(_mm256_add_epi32(sum, _mm256_srli_epi64(sum, 32)), evens);
-      }
+    for (int r = 0; Digits == 2 && r < kLines; ++r) {
+      sums[0][r] = _mm256_add_epi32(sums[0][r], _mm256_slli_epi32(sums[1][r], 16));
     }
-    if (split == 1) {
+    if constexpr (Split == 1) {
       store_eights(sums[0], precision, out, block * per_block);
-    } else {
+    } else if constexpr (Split == 2) {
       store_fours(sums[0], precision, out, block * per_block);
+    } else {
+      store_twos<Split>(sums[0], precision, out, block * per_block);
     }
   }
 }
 
-// Downscales of up to four times have their steps unrolled; 0 takes any split or number of steps.
+// Downscales of up to four times have their steps unrolled; Steps = 0 takes any.
 template <int Digits>
 auto horizontal_for(const Blocks& blocks) {
   if (blocks.split == 1 && blocks.steps == 2) return horizontal_blocks<Digits, 1, 2>;
@@ -192,7 +208,10 @@ auto horizontal_for(const Blocks& blocks) {
   if (blocks.split == 1 && blocks.steps == 4) return horizontal_blocks<Digits, 1, 4>;
   if (blocks.split == 2 && blocks.steps == 3) return horizontal_blocks<Digits, 2, 3>;
   if (blocks.split == 2 && blocks.steps == 4) return horizontal_blocks<Digits, 2, 4>;
-  return horizontal_blocks<Digits, 0, 0>;
+  if (blocks.split == 1) return horizontal_blocks<Digits, 1, 0>;
+  if (blocks.split == 2) return horizontal_blocks<Digits, 2, 0>;
+  if (blocks.split == 4) return horizontal_blocks<Digits, 4, 0>;
+  return horizontal_blocks<Digits, 8, 0>;
 }
 
 void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,

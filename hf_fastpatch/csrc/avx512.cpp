@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "kernels.h"
+#include "next_lines.h"
 #include "platform.h"
 
 namespace fastpatch {
@@ -112,53 +113,57 @@ FASTPATCH_INLINE __m512i pack(const __m512i* v) {
   return _mm512_packus_epi16(_mm512_packs_epi32(v[0], v[1]), _mm512_packs_epi32(v[2], v[3]));
 }
 
-template <int Digits, int Steps>
+Blocks arrange(const Taps& taps) { return arrange_blocks(taps, {16, 64, 2}); }
+
+template <int Digits, int Split, int Steps>
 void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
                        uint8_t* const* out_lines, const Ahead& ahead) {
   const uint8_t* const in[kLines] = {in_lines[0], in_lines[1], in_lines[2], in_lines[3]};
   uint8_t* const out[kLines] = {out_lines[0], out_lines[1], out_lines[2], out_lines[3]};
-  const __m512i half = _mm512_set1_epi32(1 << (blocks.precision - 1));
   const __m512i precision = _mm512_set1_epi32(blocks.precision);
   const __m512i evens = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 0, 0, 0, 0, 0, 0, 0, 0);
   const __m512i by_line = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
   const Index count = blocks.count, steps = Steps ? Steps : blocks.steps,
-              split = Steps ? 1 : blocks.split;
-  const Index per_block = 16 / split;
+              split = Split ? Split : blocks.split;
+  const Index per_block = 16 / split, per_window = Steps ? 4 : 2;
   const int32_t* const bases = blocks.base.data();
   const uint8_t* const shuffles = blocks.shuffle.data();
-  const int8_t* weights = blocks.bytes.data();
+  const int16_t* weights = blocks.words.data();
+  // One lane of each output starts at a half, for rounding.
+  const __m512i half = _mm512_maskz_set1_epi32(static_cast<__mmask16>(0xFFFF / ((1 << split) - 1)),
+                                               1 << (blocks.precision - 1));
+  const __m512i zero = _mm512_setzero_si512(),
+                onwards = _mm512_set1_epi8(static_cast<char>(2 * split));
   NextLines next(ahead.line, kLines, ahead.bytes, count);
   for (Index block = 0; block < count; ++block) {
     next.step();
-    const __m512i shuffle = load(shuffles + 64 * block);
-    __m512i sums[Digits][kLines];
-    for (int d = 0; d < Digits; ++d) {
-      for (int r = 0; r < kLines; ++r) sums[d][r] = _mm512_setzero_si512();
-    }
-    Index x = bases[block];
-    for (Index step = 0; step < steps; ++step, x += 4 * split, weights += 64 * Digits) {
-      for (int r = 0; r < kLines; ++r) {
-        const __m512i quads = _mm512_permutexvar_epi8(shuffle, load(in[r] + x));
-        for (int d = 0; d < Digits; ++d) {
-          sums[d][r] = _mm512_dpbusd_epi32(sums[d][r], quads, load(weights + 64 * d));
+    __m512i sums[2][kLines] = {{half, half, half, half}, {zero, zero, zero, zero}};
+    for (Index first = 0; first < steps; first += per_window) {
+      const Index x = bases[block] + 2 * split * first;
+      const __m512i windows[kLines] = {load(in[0] + x), load(in[1] + x), load(in[2] + x),
+                                       load(in[3] + x)};
+      __m512i shuffle = load(shuffles + 64 * block);
+      for (int step = 0; step < per_window && first + step < steps;
+           ++step, weights += 32 * Digits) {
+        for (int r = 0; r < kLines; ++r) {
+          const __m512i pairs =
+              _mm512_maskz_permutexvar_epi8(0x5555555555555555, shuffle, windows[r]);
+          for (int d = 0; d < Digits; ++d)
+            sums[d][r] = _mm512_dpwssd_epi32(sums[d][r], pairs, load(weights + 32 * d));
         }
+        shuffle = _mm512_add_epi8(shuffle, onwards);
       }
     }
     __m512i totals[kLines];
     for (int r = 0; r < kLines; ++r) {
-      totals[r] = sums[Digits - 1][r];
-      for (int d = Digits - 2; d >= 0; --d) {
-        totals[r] = _mm512_add_epi32(_mm512_slli_epi32(totals[r], 8), sums[d][r]);
-      }
-    }
-    for (Index parts = split; parts > 1; parts /= 2) {
-      for (__m512i& total : totals) {
+      __m512i total = sums[0][r];
+      if (Digits == 2) total = _mm512_add_epi32(total, _mm512_slli_epi32(sums[1][r], 16));
+      for (Index parts = split; parts > 1; parts /= 2) {
         total =
             _mm512_permutexvar_epi32(evens, _mm512_add_epi32(total, _mm512_srli_epi64(total, 32)));
       }
+      totals[r] = _mm512_srav_epi32(total, precision);
     }
-    for (__m512i& total : totals)
-      total = _mm512_srav_epi32(_mm512_sub_epi32(half, total), precision);
     const __m512i pixels = _mm512_permutexvar_epi32(by_line, pack(totals));
     const __m128i lines[kLines] = {
         _mm512_castsi512_si128(pixels), _mm512_extracti32x4_epi32(pixels, 1),
@@ -169,16 +174,26 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
   }
 }
 
-// Downscales of up to four times have their steps unrolled; Steps = 0 takes any.
+// Downscales of up to 3.7 times have their steps unrolled, and four of those share a window.
+// 0 takes any split or number of steps.
 template <int Digits>
-constexpr decltype(&horizontal_blocks<Digits, 0>) kHorizontal[] = {
-    horizontal_blocks<Digits, 0>, horizontal_blocks<Digits, 1>, horizontal_blocks<Digits, 2>,
-    horizontal_blocks<Digits, 3>, horizontal_blocks<Digits, 4>};
+auto horizontal_for(const Blocks& blocks) {
+  constexpr decltype(&horizontal_blocks<Digits, 0, 0>) kUnsplit[] = {
+      horizontal_blocks<Digits, 1, 0>, horizontal_blocks<Digits, 1, 1>,
+      horizontal_blocks<Digits, 1, 2>, horizontal_blocks<Digits, 1, 3>,
+      horizontal_blocks<Digits, 1, 4>, horizontal_blocks<Digits, 1, 5>,
+      horizontal_blocks<Digits, 1, 6>, horizontal_blocks<Digits, 1, 7>,
+      horizontal_blocks<Digits, 1, 8>};
+  if (blocks.split == 1)
+    return kUnsplit[blocks.steps <= 8 && blocks.spread + 8 <= 64 ? blocks.steps : 0];
+  if (blocks.split == 2) return horizontal_blocks<Digits, 2, 0>;
+  if (blocks.split == 4) return horizontal_blocks<Digits, 4, 0>;
+  return horizontal_blocks<Digits, 0, 0>;
+}
 
 void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
                 const Ahead& ahead) {
-  const Index steps = blocks.split == 1 && blocks.steps <= 4 ? blocks.steps : 0;
-  (blocks.digits == 2 ? kHorizontal<2> : kHorizontal<3>)[steps](blocks, in, out, ahead);
+  (blocks.digits == 1 ? horizontal_for<1> : horizontal_for<2>)(blocks)(blocks, in, out, ahead);
 }
 
 template <int Digits, int Pairs>
@@ -272,7 +287,7 @@ void fence() { _mm_sfence(); }
 
 Kernels own_kernels() {
   Kernels kernels = generic_kernels("avx512");
-  kernels.arrange = byte_blocks;
+  kernels.arrange = arrange;
   kernels.deinterleave = deinterleave;
   kernels.horizontal = horizontal;
   kernels.vertical = vertical;

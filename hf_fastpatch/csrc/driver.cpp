@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <utility>
 
 #include "finisher.h"
+#include "next_lines.h"
 #include "resizer.h"
 #include "scratch.h"
 
@@ -118,6 +120,7 @@ class Bands {
       for (Index f = 0; f < frames_; ++f) {
         if (!borrow(band, f)) fill(band, f);
       }
+      plan_prefetch(band + 1);
       for (Index left = 0; left < job_.canvas_width; left += block_) {
         for (Index y = 0; y < block_; y += job_.patch) {
           for (Index x = left; x < left + block_; x += job_.patch)
@@ -129,7 +132,7 @@ class Bands {
   }
 
  private:
-  static constexpr Index kSize = sizeof(T);
+  static constexpr Index kSize = sizeof(T), kMostPrefetched = 256 << 10;
 
   // One frame's band.
   struct Planes {
@@ -163,11 +166,36 @@ class Bands {
     sources_[f] = {{line(0, 0), line(1, 0), line(2, 0)}, band_.stride(), false};
   }
 
+  // A horizontal pass prefetches its own rows. Without one, writing a band prefetches the next.
+  void plan_prefetch(Index band) {
+    const Resize& resize = job_.resize;
+    const Frame& frame = job_.frames[0];
+    const Index top = band * block_;
+    next_.reset();
+    if (band == job_.stop_band || top >= resize.height(frame) || sources_[0].borrowed ||
+        (resize.horizontal && !resize.horizontal->identity)) {
+      return;
+    }
+    const Index first = resize.vertical ? resize.vertical->taps.start[top] : top;
+    const Index bytes = resizers_[0].reader().ahead(first, 1, 0).bytes;
+    const Index rows = std::min(block_, kMostPrefetched / (3 * frames_ * bytes + 1) + 1);
+    next_rows_.clear();
+    for (const auto& resizer : resizers_) {
+      for (Index y = first; y < first + rows; ++y) {
+        for (int c = 0; c < 3; ++c) next_rows_.push_back(resizer.reader().ahead(y, 1, c).line[0]);
+      }
+    }
+    next_.emplace(next_rows_.data(), static_cast<Index>(next_rows_.size()), bytes,
+                  3 * job_.merge * job_.canvas_width / job_.patch);
+  }
+
   // Works each plane out on its way to memory, which is the slower of the two.
   void stream_patch(Index y, Index x) {
-    for (int c = 0; c < 3; ++c) gather_frames(c, y, x, patch_[c]);
+    gather_frames(0, y, x, patch_[0]);
     uint8_t* out = writer_.claim_patch();
     for (int c = 0; c < 3; ++c) {
+      if (next_) next_->step();
+      if (c < 2) gather_frames(c + 1, y, x, patch_[c + 1]);
       for (Index t = 0; t < job_.temporal; ++t, out += area_ * element_bytes_) {
         finishers_[c].write(patch_[c] + std::min(t, frames_ - 1) * area_, area_, out, true);
       }
@@ -200,6 +228,7 @@ class Bands {
     const Index plane_stride = job_.channels_last ? planes_.stride() : job_.temporal * area_bytes;
     const bool unchanged = job_.element == Element::u8;
     for (int c = 0; c < 3; ++c) {
+      if (next_) next_->step();
       gather_frames(c, y, x,
                     unchanged ? reinterpret_cast<T*>(first_plane + c * plane_stride) : patch_[c]);
     }
@@ -224,6 +253,8 @@ class Bands {
   Lines<T> band_, patch_;
   Lines<uint8_t> planes_;
   std::vector<Planes> sources_;
+  std::vector<uintptr_t> next_rows_;
+  std::optional<NextLines> next_;
   Writer writer_;
   const Finisher finishers_[3];
   bool streams_planes_;

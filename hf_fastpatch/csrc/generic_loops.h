@@ -110,6 +110,14 @@ void round_to_levels(const float* __restrict in, Index n, float* __restrict out)
 using FloatVector = Floats::Vector;
 constexpr int kLanes = Floats::kLanes;
 
+template <int N>
+FASTPATCH_INLINE void add_products(const float* line, float weight, FloatVector* sums) {
+  for (int j = 0; j < N; ++j) {
+    sums[j] =
+        Floats::add(sums[j], Floats::mul(Floats::load(line + j * kLanes), Floats::all(weight)));
+  }
+}
+
 // N weighted sums in torch's order; tap k of sum j is at lines(k) + j * kLanes.
 template <int N, class Lines>
 FASTPATCH_INLINE void weighted_sums(const Taps& taps, Index i, Lines lines, FloatVector* out) {
@@ -120,12 +128,10 @@ FASTPATCH_INLINE void weighted_sums(const Taps& taps, Index i, Lines lines, Floa
     sums[j] = Floats::mul(Floats::load(lines(0) + j * kLanes), Floats::all(weights[0]));
   }
   Index k = 1;
-  for (; k < fused_from; ++k) {
-    const FloatVector weight = Floats::all(weights[k]);
-    for (int j = 0; j < N; ++j) {
-      sums[j] = Floats::add(sums[j], Floats::mul(Floats::load(lines(k) + j * kLanes), weight));
-    }
+  for (; k + 4 <= fused_from; k += 4) {
+    for (int step = 0; step < 4; ++step) add_products<N>(lines(k + step), weights[k + step], sums);
   }
+  for (; k < fused_from; ++k) add_products<N>(lines(k), weights[k], sums);
   for (; k < count; ++k) {
     const FloatVector weight = Floats::all(weights[k]);
     for (int j = 0; j < N; ++j) {
@@ -135,9 +141,10 @@ FASTPATCH_INLINE void weighted_sums(const Taps& taps, Index i, Lines lines, Floa
   for (int j = 0; j < N; ++j) out[j] = sums[j];
 }
 
+template <int Channels>
 struct TileColumns {
   const float* first;
-  const float* operator()(Index k) const { return first + k * 3 * kLanes; }
+  const float* operator()(Index k) const { return first + k * Channels * kLanes; }
 };
 
 struct RingRows {
@@ -146,44 +153,20 @@ struct RingRows {
   const float* operator()(Index k) const { return rows[k] + x; }
 };
 
-// Prefetches the lines of the next call from front to back, a share at each step: a burst would
-// stall the arithmetic.
-class NextLines {
- public:
-  NextLines(const uintptr_t* lines, int count, Index bytes, Index steps)
-      : line_(lines),
-        last_(lines + count - 1),
-        bytes_(bytes),
-        share_(count * (bytes + 63) / steps),
-        next_(*lines),
-        stop_(next_ + bytes) {}
-
-  FASTPATCH_INLINE void step() {
-    for (due_ += share_; due_ >= 128; due_ -= 128, next_ += 128) {
-      if (next_ >= stop_ && line_ != last_) next_ = *++line_, stop_ = next_ + bytes_;
-      prefetch(next_), prefetch(next_ + 64);
-    }
-  }
-
- private:
-  const uintptr_t *line_, *const last_;
-  const Index bytes_, share_;
-  uintptr_t next_, stop_;
-  Index due_ = 0;
-};
-
 // These make a vector of each column from `left` to `right` of one channel's lines.
+template <int Channels>
 FASTPATCH_INLINE void to_columns(const float* const* in, Index left, Index right, float,
                                  float* tile, NextLines& next) {
   for (Index x = left; x < right; x += kLanes) {
     FloatVector square[kLanes];
     for (int r = 0; r < kLanes; ++r) square[r] = Floats::load(in[3 * r] + x);
     Floats::transpose(square);
-    for (int r = 0; r < kLanes; ++r, tile += 3 * kLanes) Floats::store(tile, square[r]);
+    for (int r = 0; r < kLanes; ++r, tile += Channels * kLanes) Floats::store(tile, square[r]);
     next.step();
   }
 }
 
+template <int Channels>
 FASTPATCH_INLINE void to_columns(const uint8_t* const* in, Index left, Index right, float divisor,
                                  float* tile, NextLines&) {
   constexpr Index kCount = kLanes * kTurnBytes;
@@ -194,7 +177,7 @@ FASTPATCH_INLINE void to_columns(const uint8_t* const* in, Index left, Index rig
     int last = 0;
     for (int lines = kLanes; lines > 1; lines /= 2, last ^= 1)
       perfect_shuffle<kCount>(bytes[last], bytes[last ^ 1]);
-    for (Index i = 0; i < kTurnBytes && x + i < right; ++i, tile += 3 * kLanes) {
+    for (Index i = 0; i < kTurnBytes && x + i < right; ++i, tile += Channels * kLanes) {
       const FloatVector column = Floats::load_bytes(bytes[last] + i * kLanes);
       Floats::store(tile, divisor == 1 ? column : Floats::div(column, Floats::all(divisor)));
     }
@@ -203,27 +186,26 @@ FASTPATCH_INLINE void to_columns(const uint8_t* const* in, Index left, Index rig
 
 // The order of a sum differs from one output to the next, so a vector runs down kLanes lines
 // instead of along one: transpose a tile, sum, and transpose back.
-template <class In>
-void float_horizontal(const Taps& taps, const In* const* in, const FloatPass& pass) {
-  float *const *const out = pass.out, *const tile = pass.tile;
-  uintptr_t lines[3 * kLanes];
-  for (int i = 0; i < 3 * kLanes; ++i) lines[i] = pass.ahead[i / kLanes].line[i % kLanes];
-  NextLines next(lines, 3 * kLanes, pass.ahead->bytes,
-                 taps.outputs + (sizeof(In) == 4 ? 3 * taps.inputs / kLanes : 0));
+template <int Channels, class In>
+FASTPATCH_INLINE void resize_channels(const Taps& taps, const In* const* in, float* const* out,
+                                      const FloatPass& pass, NextLines& next) {
+  float* const tile = pass.tile;
   for (Index first = 0; first < taps.outputs; first += kFloatTile) {
     const Index stop = first + kFloatTile < taps.outputs ? first + kFloatTile : taps.outputs;
-    const Index left = taps.start[first] / kLanes * kLanes,
-                right = taps.start[stop - 1] + taps.count[stop - 1];
-    for (int c = 0; c < 3; ++c)
-      to_columns(in + c, left, right, pass.divisor, tile + c * kLanes, next);
+    const Index left = taps.start[first] / kLanes * kLanes;
+    const Index right = taps.start[stop - 1] + taps.count[stop - 1];
+    for (int c = 0; c < Channels; ++c) {
+      to_columns<Channels>(in + c, left, right, pass.divisor, tile + c * kLanes, next);
+    }
     for (Index x = first; x < stop; x += kLanes) {
-      FloatVector sums[kLanes][3];
+      FloatVector sums[kLanes][Channels];
       for (int r = 0; r < kLanes; ++r) {
         const Index i = x + r < stop ? x + r : stop - 1;
-        weighted_sums<3>(taps, i, TileColumns{tile + (taps.start[i] - left) * 3 * kLanes}, sums[r]);
+        const TileColumns<Channels> columns{tile + (taps.start[i] - left) * Channels * kLanes};
+        weighted_sums<Channels>(taps, i, columns, sums[r]);
         next.step();
       }
-      for (int c = 0; c < 3; ++c) {
+      for (int c = 0; c < Channels; ++c) {
         FloatVector square[kLanes];
         for (int r = 0; r < kLanes; ++r) square[r] = sums[r][c];
         Floats::transpose(square);
@@ -231,6 +213,22 @@ void float_horizontal(const Taps& taps, const In* const* in, const FloatPass& pa
       }
     }
   }
+}
+
+template <class In>
+void float_horizontal(const Taps& taps, const In* const* in, const FloatPass& pass) {
+  // Channels share each load of a weight, unless so many lines at once would overflow the cache.
+  constexpr int kTogether = sizeof(In) * kLanes > 32 ? 1 : 3;
+  uintptr_t lines[3 * kLanes];
+  for (int i = 0; i < 3 * kLanes; ++i) {
+    const int c = i / kLanes + kTogether, r = i % kLanes;
+    lines[i] = c < 3 ? reinterpret_cast<uintptr_t>(in[3 * r + c]) : pass.ahead[c - 3].line[r];
+  }
+  const Index steps =
+      3 / kTogether * taps.outputs + (sizeof(In) == 4 ? 3 * taps.inputs / kLanes : 0);
+  NextLines next(lines, 3 * kLanes, pass.ahead->bytes, steps);
+  for (int c = 0; c < 3; c += kTogether)
+    resize_channels<kTogether>(taps, in + c, pass.out + c, pass, next);
 }
 
 void float_vertical(const Taps& taps, Index row, const float* const* rows, Index n, float* out) {

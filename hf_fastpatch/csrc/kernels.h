@@ -35,22 +35,26 @@ struct Taps {
 
 bool weights_within(const Taps& taps, int32_t low, int32_t high);
 
+// What an instruction set's horizontal kernel takes in.
+struct BlockShape {
+  int lanes, window_bytes;
+  int steps_per_window;  // at least this many steps can pick from one window
+};
+
 // Horizontal integer taps, rearranged for byte shuffles. A block is one vector of 32-bit lanes. At
-// each step, every lane picks a few neighbouring bytes out of one loaded window. `split` lanes
-// share an output, which keeps a block's bytes inside the window however strong the downscale.
+// each step, every lane picks two neighbouring bytes out of a loaded window. `split` lanes share
+// an output, which keeps a block's bytes inside the window however strong the downscale.
 struct Blocks {
   Index count = 0, steps = 0;
-  Index reach = 0;  // bytes that may be read from the start of a line
+  Index reach = 0;   // bytes that may be read from the start of a line
+  Index spread = 0;  // the furthest that an output starts from its block's base
   int split = 1, digits = 1, precision = 0;
   std::vector<int32_t> base;
   std::vector<uint8_t> shuffle;  // [block][byte]
-  std::vector<int8_t> bytes;     // [block][step][digit][byte]: negated weights in base 256
   std::vector<int16_t> words;    // [block][step][digit][word]: weights in base 65536
 };
 
-// Four bytes a lane out of 64, with 8-bit digits; or two bytes out of 16, with 16-bit digits.
-Blocks byte_blocks(const Taps& taps);
-Blocks word_blocks(const Taps& taps, int lanes);
+Blocks arrange_blocks(const Taps& taps, BlockShape shape);
 
 // One output row of the vertical integer pass. Rows come in pairs, the last maybe with weight 0.
 struct Column {

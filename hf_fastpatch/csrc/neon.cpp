@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "kernels.h"
+#include "next_lines.h"
 #include "platform.h"
 
 #ifdef FASTPATCH_ARM
@@ -73,7 +74,7 @@ uint8x16_t to_pixels(const int32x4_t* sums, int precision) {
                      vqmovun_s16(vcombine_s16(words[2], words[3])));
 }
 
-Blocks arrange(const Taps& taps) { return word_blocks(taps, 4); }
+Blocks arrange(const Taps& taps) { return arrange_blocks(taps, {4, 16, 1}); }
 
 template <int Digits>
 void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out) {

@@ -180,6 +180,8 @@ class Resizer {
     }
   }
 
+  const Reader<In>& reader() const { return reader_; }
+
  private:
   Rows<In, T> reader_;
   std::optional<Passes<In, T>> passes_;

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "kernels.h"
+#include "next_lines.h"
 #include "platform.h"
 
 namespace fastpatch {
