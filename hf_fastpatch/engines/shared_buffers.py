@@ -123,7 +123,7 @@ def _receive(handle: Any, size: int) -> torch.UntypedStorage:
     # an earlier batch, if that had since been moved to other memory and so had given up its lock.
     descriptor = handle.detach()
     try:
-        storage = torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)
+        storage = torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)  # type: ignore[attr-defined]
     finally:
         os.close(descriptor)
     _mark(storage, None)

@@ -1,0 +1,166 @@
+"""Runs training and serving tools with and without `hf-fastpatch exec`, and compares the runs.
+
+    python scripts/real_tools/compare.py FOLDER [TOOL ...]
+
+It needs the `test` extra. Each tool is installed from PyPI into an environment of its own in
+FOLDER, which borrows torch and hf_fastpatch from this one. The tools then run offline, on the CPU,
+with tiny checkpoints. It exits with 1 if any input, position id, loss or reply differs.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tomllib
+import venv
+from collections import defaultdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import skimage.data
+from PIL import Image
+from tools import TOOLS, Run
+
+import hf_fastpatch
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent.parent
+COUNTS = {"photo": 12, "video": 6}
+WARM_UP = 2  # samples of each medium that are not timed
+QUIET = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "DO_NOT_TRACK": "1",
+    "GRADIO_ANALYTICS_ENABLED": "False",
+    "HF_DATASETS_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "USE_HF": "1",
+    "WANDB_MODE": "disabled",
+}
+
+
+def make_samples(folder: Path) -> list[Path]:
+    """1440x1920 JPEGs and 8 seconds of 720p H.264: a photograph, enlarged and given grain."""
+    pixels = np.asarray(Image.fromarray(skimage.data.astronaut()).resize((1920, 1920)))
+    grain = np.random.default_rng(0).normal(0, 5, (1920, 1920, 1))
+    scene = Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8))
+    photos = [folder / f"{index}.jpg" for index in range(COUNTS["photo"])]
+    for index, path in enumerate(photos):
+        scene.crop((40 * index, 0, 40 * index + 1440, 1920)).save(path, quality=85)
+    if not (video := folder / "zoom.mp4").exists():
+        with av.open(partial := folder / "partial.mp4", "w") as container:
+            stream = container.add_stream("libx264", 30, {"preset": "fast"}, width=1280, height=720)
+            sound = container.add_stream("aac", 16000)  # `transformers serve` insists on one
+            silence = av.AudioFrame.from_ndarray(
+                np.zeros((1, 8 * 16000), np.float32), "fltp", "mono"
+            )
+            silence.sample_rate = 16000
+            container.mux([*sound.encode(silence), *sound.encode()])
+            for step in range(240):
+                frame = scene.resize((1280, 720), box=(step, step, 1920 - step, 1080 - step / 8))
+                container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+            container.mux(stream.encode())
+        partial.rename(video)
+    return photos + [video] * COUNTS["video"]
+
+
+def install(folder: Path, requirements: list[str]) -> Path:
+    """Returns the environment's folder of programs. It borrows the gigabytes of torch from ours."""
+    paths = sysconfig.get_paths("venv", {"base": folder, "platbase": folder})
+    if not folder.exists():
+        venv.create(folder, symlinks=True, with_pip=True)
+    borrowed = {"hf_fastpatch": Path(hf_fastpatch.__file__).parent}
+    for package in metadata.distributions():
+        if re.fullmatch(r"torch(vision|codec)?|triton|(nvidia|cuda)[-_].*", package.name):
+            tops = {file.parts[0] for file in package.files or []} - {"..", "__pycache__"}
+            borrowed |= {top: Path(str(package.locate_file(top))) for top in tops}
+    shutil.rmtree(links := folder / "borrowed", ignore_errors=True)
+    links.mkdir()
+    for name, target in borrowed.items():
+        (links / name).symlink_to(target)
+    Path(paths["purelib"], "borrowed.pth").write_text(str(links))
+    ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    pip = [f"{paths['scripts']}/python", "-m", "pip", "install", "-q", "--no-compile"]
+    subprocess.run([*pip, f"torch=={metadata.version('torch')}", *ours, *requirements], check=True)
+    return Path(paths["scripts"])
+
+
+def observe(
+    tool: str, programs: Path, checkpoint: Path, samples: list[Path], folder: Path, launched: bool
+) -> dict[str, Any]:
+    """What one run fed its model, how long that took, and what came of it."""
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "probe").mkdir(parents=True)
+    shutil.copy(HERE / "probe.py", folder / "probe" / "sitecustomize.py")
+    variables = os.environ | QUIET | {"PROBE_TOOL": tool, "PROBE_LOG": str(folder / "probe.jsonl")}
+    variables |= dict.fromkeys(["HF_HOME", "MODELSCOPE_CACHE"], str(folder / "cache"))
+    for name, first in (("PATH", programs), ("PYTHONPATH", folder / "probe")):
+        variables[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
+    launcher = [sys.executable, "-m", "hf_fastpatch", "exec", "--"] * launched
+
+    def start(*command: object) -> "subprocess.Popen[bytes]":
+        with (folder / "output.txt").open("w") as output:
+            words = [*launcher, *map(str, command)]
+            return subprocess.Popen(words, cwd=folder, env=variables, stdout=output, stderr=output)
+
+    seen: dict[str, Any] = defaultdict(
+        list, TOOLS[tool].run(Run(checkpoint, samples, folder, start))
+    )
+    for topic, value in map(json.loads, (folder / "probe.jsonl").read_text().splitlines()):
+        seen[topic].append(value)
+    # Any other message of ours would mean that some of upstream's code ran in our place.
+    said = re.findall(r"hf_fastpatch: \w+", (folder / "output.txt").read_text())
+    if said != ["hf_fastpatch: on"] * launched:
+        raise RuntimeError(f"unexpected messages {said}; see {folder / 'output.txt'}")
+    if len(seen["inputs"]) != len(samples):
+        raise RuntimeError(f"{tool} used {len(seen['inputs'])} of {len(samples)} samples")
+    return seen
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path, help="for environments, inputs and logs")
+    parser.add_argument("tools", nargs="*", metavar="tool", help=f"of {', '.join(TOOLS)}")
+    args = parser.parse_args()
+    if unknown := set(args.tools) - set(TOOLS):
+        parser.error(f"no such tool: {', '.join(unknown)}")
+    sys.path.append(str(ROOT / "tests"))
+    import tiny_models  # type: ignore[import-not-found]
+
+    work = args.folder.resolve()
+    (inputs := work / "inputs").mkdir(parents=True, exist_ok=True)
+    samples, failed = make_samples(inputs), False
+    for tool in args.tools or TOOLS:
+        (checkpoint := inputs / TOOLS[tool].model).mkdir(exist_ok=True)
+        tiny_models.build(checkpoint, TOOLS[tool].model)
+        programs = install(work / "environments" / tool, TOOLS[tool].requirements)
+        plain, fast = (
+            observe(
+                tool, programs, checkpoint, samples, work / "runs" / tool / name, name == "exec"
+            )
+            for name in ("plain", "exec")
+        )
+        for medium in COUNTS:
+            before, after = (statistics.median(run.pop(medium)[WARM_UP:]) for run in (plain, fast))
+            times = f"{before * 1e3:.0f} to {after * 1e3:.0f} ms of CPU time"
+            print(f"{tool}: a {medium} goes from {times}; {1 - after / before:.0%} removed")
+        for topic in sorted(plain.keys() | fast.keys()):
+            same = plain[topic] == fast[topic]
+            print(f"{tool}: {topic} {'identical' if same else 'DIFFERENT'}", flush=True)
+            failed |= not same
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
