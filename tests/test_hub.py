@@ -438,6 +438,11 @@ def test_push_and_download_with_the_real_client(checkpoints, tmp_path):
         for auto, repo in (AutoProcessor, "me/registered"), (AutoImageProcessor, "me/images"):
             assert explain(auto.from_pretrained(repo, trust_remote_code=True))[0].engine == "native"
 
+        huggingface_hub.snapshot_download("me/own", local_dir="own", ignore_patterns="*.safetensors")
+        assert main(["export", "own", "--in-place"]) == 0
+        huggingface_hub.upload_folder(repo_id="me/own", folder_path="own")
+        assert explain(AutoProcessor.from_pretrained("me/own", trust_remote_code=True))[1].ours
+
         AutoImageProcessor.from_pretrained("me/partial")
         AutoProcessor.from_pretrained("me/loaded")
         huggingface_hub.snapshot_download("me/whole")
@@ -449,7 +454,7 @@ def test_push_and_download_with_the_real_client(checkpoints, tmp_path):
     model = contents(checkpoints["qwen2_5_vl"])
     model |= {"README.md": b"---\nlicense: mit\n---\n", "LICENSE": b"Terms"}
     with stand_in_hub.serve() as hub:
-        hub.repos["me/model"] = dict(model)
+        hub.repos["me/model"], hub.repos["me/own"] = dict(model), dict(model)
         hub.tags["me/model", "v1"] = model | {"LICENSE": b"Earlier terms"}
         hub.repos["me/partial"] = hub.repos["me/loaded"] = contents(checkpoints["qwen3_vl"]) | {
             "LICENSE": b"Terms"
@@ -463,6 +468,7 @@ def test_push_and_download_with_the_real_client(checkpoints, tmp_path):
             code, tmp_path, env=os.environ | env | {"NO_PROXY": "127.0.0.1"}, cwd=ROOT / "tests"
         )
     assert hub.repos["me/model"] == model
+    assert len(hub.repos["me/own"].items() - model.items()) == 4
     assert hub.repos["me/fast"] == {".gitattributes": b"", **contents(tmp_path / "b")}
     assert (hub.private["me/fast"], hub.private["me/open"]) == (True, False)
     assert b'from_pretrained("me/fast"' in hub.repos["me/fast"]["README.md"]
