@@ -184,6 +184,7 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
         for (int d = 0; d < Digits; ++d) {
           sums[d][r] =
               _mm256_add_epi32(sums[d][r], _mm256_madd_epi16(pairs, load(weights + 16 * d)));
+          FASTPATCH_SETTLE(sums[d][r]);
         }
       }
     }
@@ -235,6 +236,7 @@ void vertical_pairs(const Column column, Index n, uint8_t* __restrict out) {
         const __m256i weights = _mm256_set1_epi32(column.words[2 * pair + d]);
         for (int j = 0; j < 4; ++j) {
           sums[d][j] = _mm256_add_epi32(sums[d][j], _mm256_madd_epi16(words[j], weights));
+          FASTPATCH_SETTLE(sums[d][j]);
         }
       }
     }

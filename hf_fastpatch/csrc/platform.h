@@ -31,6 +31,13 @@
 #define FASTPATCH_INLINE inline __attribute__((always_inline))
 #endif
 
+// Keeps a running sum in its register. GCC would otherwise hold all the products, and spill them.
+#if defined(__GNUC__) && !defined(__clang__)
+#define FASTPATCH_SETTLE(vector) __asm__("" : "+v"(vector))
+#else
+#define FASTPATCH_SETTLE(vector)
+#endif
+
 #ifdef FASTPATCH_X86
 #if defined(__GNUC__) && !defined(__clang__)
 // GCC 12 warns about the deliberately undefined vectors inside its own intrinsics.
