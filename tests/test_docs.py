@@ -1,6 +1,5 @@
 """The manual's examples run as printed, and its links lead somewhere."""
 
-import importlib.util
 import re
 import shlex
 import shutil
@@ -38,8 +37,6 @@ def readers_folder(checkpoints, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("code", found(r"^```python\n(.*?)^```"))
 def test_python_examples(readers_folder, code):
-    if "from trl " in code and not importlib.util.find_spec("trl"):
-        pytest.skip("needs TRL")
     if '"cuda"' in code and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     if "clip.mp4" in code:
