@@ -281,3 +281,6 @@ def test_a_first_call_under_another_default_device_spoils_no_later_one():
     with torch.device("meta"):
         assert explain(ours(cls), picture())[0].engine == "native"
     assert_parity(picture(), cls=cls)
+    with torch.device("meta"):
+        assert ours(cls)(picture())["image_grid_thw"].is_meta
+        assert upstream()(picture())["image_grid_thw"].is_meta

@@ -20,6 +20,8 @@ def _tiny_plan(arithmetic: Arithmetic) -> Plan:
     sizes: list[tuple[Size, Size]] = [((16, 16), (16, 16))]
     if resizes:
         sizes += TELLING_PILLOW_SIZES if steps.library == "pillow" else TELLING_SIZES
+    if resizes and device.type == "cuda":
+        sizes.append(((70, 67), (36, 68)))  # several of the GPU kernel's tiles each way
     random = np.random.default_rng(0)
     clips = []
     for size, resized in sizes:

@@ -37,7 +37,9 @@ def _settings(processor: Any, state: ClassState, kwargs: dict[str, Any]) -> Sett
         inputs = None
     if inputs is None:
         return resolve(processor, state, kwargs)
-    key = state, torch.get_default_dtype(), torch.get_default_device(), inputs
+    # A default device is a mode of torch, and asking whether there is one is far quicker.
+    device = torch.overrides.has_torch_function((None,)) and torch.get_default_device()
+    key = state, torch.get_default_dtype(), device, inputs
     if (settings := _recent_settings.get(key)) is None:
         if len(_recent_settings) >= 64:
             _recent_settings.clear()

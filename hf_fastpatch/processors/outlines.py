@@ -109,7 +109,7 @@ def joined(outlines: Sequence[Outline], key: str) -> Any:
     """One of upstream's other outputs, for the whole batch, in memory of its own."""
     pieces = [outline.result[key] for outline in outlines]
     if isinstance(pieces[0], torch.Tensor):
-        return torch.cat(pieces)
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0].clone()
     if isinstance(pieces[0], np.ndarray):
         return np.concatenate(pieces)
     return [_copied(item) for piece in pieces for item in piece]
