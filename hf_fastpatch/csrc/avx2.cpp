@@ -216,7 +216,7 @@ auto horizontal_for(const Blocks& blocks) {
 }
 
 void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
-                const Ahead& ahead) {
+                const Ahead& ahead, Backlog&) {
   (blocks.digits == 1 ? horizontal_for<1> : horizontal_for<2>)(blocks)(blocks, in, out, ahead);
 }
 
@@ -258,12 +258,6 @@ void vertical(const Column& column, Index n, uint8_t* out) {
   (column.wide ? kVertical<2> : kVertical<1>)[column.pairs <= 7 ? column.pairs : 0](column, n, out);
 }
 
-void stream(uint8_t* out, const uint8_t* in, Index bytes) {
-  for (Index i = 0; i < bytes; i += 32) {
-    _mm256_stream_si256(reinterpret_cast<__m256i*>(out + i), load(in + i));
-  }
-}
-
 void fence() { _mm_sfence(); }
 
 Kernels own_kernels() {
@@ -272,7 +266,6 @@ Kernels own_kernels() {
   kernels.deinterleave = deinterleave;
   kernels.horizontal = horizontal;
   kernels.vertical = vertical;
-  kernels.stream = stream;
   kernels.fence = fence;
   return kernels;
 }

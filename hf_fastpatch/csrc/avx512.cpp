@@ -117,7 +117,7 @@ Blocks arrange(const Taps& taps) { return arrange_blocks(taps, {16, 64, 2}); }
 
 template <int Digits, int Split, int Steps>
 void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
-                       uint8_t* const* out_lines, const Ahead& ahead) {
+                       uint8_t* const* out_lines, const Ahead& ahead, Backlog& backlog) {
   const uint8_t* const in[kLines] = {in_lines[0], in_lines[1], in_lines[2], in_lines[3]};
   uint8_t* const out[kLines] = {out_lines[0], out_lines[1], out_lines[2], out_lines[3]};
   const __m512i precision = _mm512_set1_epi32(blocks.precision);
@@ -137,6 +137,7 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
   NextLines next(ahead.line, kLines, ahead.bytes, count);
   for (Index block = 0; block < count; ++block) {
     next.step();
+    if (block % 4 == 0) backlog.advance();
     __m512i sums[2][kLines] = {{half, half, half, half}, {zero, zero, zero, zero}};
     for (Index first = 0; first < steps; first += per_window) {
       const Index x = bases[block] + 2 * split * first;
@@ -192,8 +193,9 @@ auto horizontal_for(const Blocks& blocks) {
 }
 
 void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
-                const Ahead& ahead) {
-  (blocks.digits == 1 ? horizontal_for<1> : horizontal_for<2>)(blocks)(blocks, in, out, ahead);
+                const Ahead& ahead, Backlog& backlog) {
+  (blocks.digits == 1 ? horizontal_for<1> : horizontal_for<2>)(blocks)(blocks, in, out, ahead,
+                                                                       backlog);
 }
 
 template <int Digits, int Pairs>
@@ -277,12 +279,6 @@ void look_up(const uint8_t* in, Index n, const ValueTable& table, int element_by
   (element_bytes == 4 ? look_up_planes<4> : look_up_planes<2>)(in, n, table, out);
 }
 
-void stream(uint8_t* out, const uint8_t* in, Index bytes) {
-  for (Index i = 0; i < bytes; i += 64) {
-    _mm512_stream_si512(reinterpret_cast<__m512i*>(out + i), load(in + i));
-  }
-}
-
 void fence() { _mm_sfence(); }
 
 Kernels own_kernels() {
@@ -292,7 +288,6 @@ Kernels own_kernels() {
   kernels.horizontal = horizontal;
   kernels.vertical = vertical;
   kernels.look_up = look_up;
-  kernels.stream = stream;
   kernels.fence = fence;
   return kernels;
 }

@@ -102,17 +102,19 @@ class Bands {
         block_(job.patch * job.merge),
         area_(job.patch * job.patch),
         element_bytes_(bytes_of(job.element)),
-        band_(3 * frames_ * block_, job.canvas_width),
+        band_((resizes_across(job) ? 2 : 1) * 3 * frames_ * block_, job.canvas_width),
         patch_(3, frames_ * area_),
         planes_(3, job.channels_last ? area_ * element_bytes_ : 0),
         sources_(frames_),
+        next_sources_(frames_),
         writer_(job, 3 * job.temporal * area_ * element_bytes_,
                 (job.stop_band - job.first_band) * job.merge * (job.canvas_width / job.patch)),
         finishers_{{job, 0}, {job, 1}, {job, 2}} {
-    streams_planes_ = job.streaming && kernels_.stream && !job.channels_last && area_ % 4 == 0 &&
+    streams_planes_ = job.streaming && kernels_.stream && job.element == Element::f32 &&
+                      !job.channels_last && area_ % 4 == 0 &&
                       reinterpret_cast<uintptr_t>(job.out) % 16 == 0;
-    for (const Finisher& finisher : finishers_) streams_planes_ &= finisher.streams();
-    for (const Frame& frame : job.frames) resizers_.emplace_back(job.resize, frame);
+    overlaps_ = streams_planes_ && resizes_across(job);
+    for (const Frame& frame : job.frames) resizers_.emplace_back(job.resize, frame, backlog_);
   }
 
   void run() {
@@ -120,19 +122,30 @@ class Bands {
       for (Index f = 0; f < frames_; ++f) {
         if (!borrow(band, f)) fill(band, f);
       }
+      backlog_.finish();
+      sources_.swap(next_sources_);
       plan_prefetch(band + 1);
-      for (Index left = 0; left < job_.canvas_width; left += block_) {
-        for (Index y = 0; y < block_; y += job_.patch) {
-          for (Index x = left; x < left + block_; x += job_.patch)
-            streams_planes_ ? stream_patch(y, x) : write_patch(y, x);
-        }
-      }
+      at_ = {};
+      backlog_.add((streams_planes_ ? 3 : 1) * job_.merge * job_.canvas_width / job_.patch);
+      if (!overlaps_) backlog_.finish();
     }
+    backlog_.finish();
     writer_.finish();
   }
 
  private:
   static constexpr Index kSize = sizeof(T), kMostPrefetched = 256 << 10;
+
+  // The next piece of the band: a patch, or one channel of a patch that is streamed.
+  struct Cursor {
+    Index block_left, y, x;
+    int channel;
+    uint8_t* out;
+  };
+
+  static bool resizes_across(const BandJob& job) {
+    return kSize == 1 && job.resize.horizontal && !job.resize.horizontal->identity;
+  }
 
   // One frame's band.
   struct Planes {
@@ -146,15 +159,16 @@ class Bands {
     const Frame& frame = job_.frames[f];
     const Index top = band * block_, reach = frame.width + (job_.patch % 16 ? 16 : 0);
     if (frame.parts.size() > 1 || frame.width < job_.canvas_width || frame.height < top + block_ ||
-        !resizers_[f].find_in_place(top, top + block_ - 1, reach, sources_[f].first)) {
+        !resizers_[f].find_in_place(top, top + block_ - 1, reach, next_sources_[f].first)) {
       return false;
     }
-    sources_[f].stride = frame.parts[0].row_stride / kSize, sources_[f].borrowed = true;
+    next_sources_[f].stride = frame.parts[0].row_stride / kSize, next_sources_[f].borrowed = true;
     return true;
   }
 
   void fill(Index band, Index f) {
-    const auto line = [&](int c, Index y) { return band_[(3 * f + c) * block_ + y]; };
+    const Index slot = overlaps_ && band % 2 ? frames_ + f : f;
+    const auto line = [&](int c, Index y) { return band_[(3 * slot + c) * block_ + y]; };
     const Index height = job_.resize.height(job_.frames[0]);
     const Index width = job_.resize.width(job_.frames[0]);
     for (Index y = 0; y < block_; ++y) {
@@ -163,7 +177,7 @@ class Bands {
       if (filled) resizers_[f].write_row(band * block_ + y, planes);
       for (T* plane : planes) std::fill(plane + filled, plane + job_.canvas_width, T{});
     }
-    sources_[f] = {{line(0, 0), line(1, 0), line(2, 0)}, band_.stride(), false};
+    next_sources_[f] = {{line(0, 0), line(1, 0), line(2, 0)}, band_.stride(), false};
   }
 
   // A horizontal pass prefetches its own rows. Without one, writing a band prefetches the next.
@@ -189,16 +203,29 @@ class Bands {
                   3 * job_.merge * job_.canvas_width / job_.patch);
   }
 
+  void write_piece() {
+    if (!streams_planes_) {
+      write_patch(at_.y, at_.block_left + at_.x);
+    } else {
+      stream_channel(at_.channel, at_.y, at_.block_left + at_.x);
+      if (++at_.channel < 3) return;
+      at_.channel = 0;
+    }
+    if ((at_.x += job_.patch) < block_) return;
+    at_.x = 0;
+    if ((at_.y += job_.patch) < block_) return;
+    at_.y = 0, at_.block_left += block_;
+  }
+
   // Works each plane out on its way to memory, which is the slower of the two.
-  void stream_patch(Index y, Index x) {
-    gather_frames(0, y, x, patch_[0]);
-    uint8_t* out = writer_.claim_patch();
-    for (int c = 0; c < 3; ++c) {
-      if (next_) next_->step();
-      if (c < 2) gather_frames(c + 1, y, x, patch_[c + 1]);
-      for (Index t = 0; t < job_.temporal; ++t, out += area_ * element_bytes_) {
-        finishers_[c].write(patch_[c] + std::min(t, frames_ - 1) * area_, area_, out, true);
-      }
+  void stream_channel(int c, Index y, Index x) {
+    if (c == 0) gather_frames(0, y, x, patch_[0]), at_.out = writer_.claim_patch();
+    if (next_) next_->step();
+    if (c < 2) gather_frames(c + 1, y, x, patch_[c + 1]);
+    for (Index f = 0; f < frames_; ++f) {
+      const Index copies = f + 1 < frames_ ? 1 : job_.temporal - f;
+      finishers_[c].stream(patch_[c] + f * area_, area_, copies, at_.out);
+      at_.out += copies * area_ * element_bytes_;
     }
   }
 
@@ -234,7 +261,7 @@ class Bands {
     }
     for (int c = 0; c < 3; ++c) {
       uint8_t* const plane = first_plane + c * plane_stride;
-      if (!unchanged) finishers_[c].write(patch_[c], frames_ * area_, plane, false);
+      if (!unchanged) finishers_[c].write(patch_[c], frames_ * area_, plane);
       for (Index t = frames_; t < job_.temporal; ++t) {
         std::memcpy(plane + t * area_bytes, plane + (t - 1) * area_bytes, area_bytes);
       }
@@ -252,12 +279,14 @@ class Bands {
   const int element_bytes_;
   Lines<T> band_, patch_;
   Lines<uint8_t> planes_;
-  std::vector<Planes> sources_;
+  std::vector<Planes> sources_, next_sources_;  // of the bands being written and resized
   std::vector<uintptr_t> next_rows_;
   std::optional<NextLines> next_;
   Writer writer_;
   const Finisher finishers_[3];
-  bool streams_planes_;
+  bool streams_planes_, overlaps_;
+  Cursor at_{};
+  Backlog backlog_{[](void* self) { static_cast<Bands*>(self)->write_piece(); }, this};
   std::vector<Resizer<In, T>> resizers_;
 };
 
@@ -265,7 +294,8 @@ template <class In, class T>
 void write_rows(const RowJob& job) {
   const Kernels& kernels = *job.resize.kernels;
   const Index width = job.resize.width(job.frame);
-  Resizer<In, T> resizer(job.resize, job.frame);
+  Backlog nothing;
+  Resizer<In, T> resizer(job.resize, job.frame, nothing);
   const Lines<T> row(3, width);
   T* const planes[3] = {row[0], row[1], row[2]};
   for (Index y = job.first_row; y < job.stop_row; ++y) {

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "driver.h"
+#include "scratch.h"
 
 namespace fastpatch {
 
@@ -39,7 +40,8 @@ class Finisher {
   Finisher(const BandJob& job, int channel)
       : kernels_(*job.resize.kernels),
         element_(job.element),
-        floats_(job.resize.in_floats(job.frames[0])) {
+        floats_(job.resize.in_floats(job.frames[0])),
+        plane_(1, 4 * job.patch * job.patch) {
     const auto* const values = static_cast<const uint8_t*>(job.values);
     if (floats_) {
       std::memcpy(&affine_, values + channel * sizeof affine_, sizeof affine_);
@@ -48,16 +50,23 @@ class Finisher {
     }
   }
 
-  // Whether it can write past the caches by itself.
-  bool streams() const { return element_ == Element::f32 && (floats_ || formula_); }
-
-  void write(const float* in, Index n, uint8_t* out, bool streaming) const {
+  void write(const float* in, Index n, uint8_t* out, bool streaming = false) const {
     kernels_.float_finish(in, n, affine_, element_, out, streaming);
   }
 
-  void write(const uint8_t* in, Index n, uint8_t* out, bool streaming) const {
+  void write(const uint8_t* in, Index n, uint8_t* out, bool streaming = false) const {
     if (formula_) return kernels_.evaluate(in, n, *formula_, out, streaming);
     kernels_.look_up(in, n, table_, bytes_of(element_), out);
+  }
+
+  // Writes a plane of float32 past the caches, several times in a row.
+  template <class T>
+  void stream(const T* in, Index n, Index copies, uint8_t* out) const {
+    const bool staged = !floats_ && !formula_;
+    if (staged) write(in, n, plane_[0]);
+    for (Index copy = 0; copy < copies; ++copy, out += 4 * n) {
+      staged ? kernels_.stream(out, plane_[0], 4 * n) : write(in, n, out, true);
+    }
   }
 
  private:
@@ -74,6 +83,7 @@ class Finisher {
   const Kernels& kernels_;
   const Element element_;
   const bool floats_;
+  const Lines<uint8_t> plane_;
   Affine affine_;
   std::optional<Formula> formula_;
   ValueTable table_;

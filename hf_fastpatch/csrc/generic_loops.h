@@ -293,6 +293,15 @@ void evaluate(const uint8_t* in, Index n, const Formula& formula, uint8_t* out, 
       n, out, streaming);
 }
 
+struct Loaded {
+  const float* in;
+  FloatVector operator()(Index i) const { return Floats::load(in + i); }
+};
+
+void stream(uint8_t* out, const uint8_t* in, Index bytes) {
+  write_floats<Floats>(Loaded{reinterpret_cast<const float*>(in)}, bytes / 4, out, true);
+}
+
 // The generic loops. An instruction set adds its own to these.
 Kernels generic_kernels(const char* name) {
   Kernels kernels{};
@@ -310,6 +319,7 @@ Kernels generic_kernels(const char* name) {
   kernels.widening_horizontal = float_horizontal<uint8_t>;
   kernels.float_vertical = float_vertical;
   kernels.float_finish = float_finish;
+  kernels.stream = Floats::kStreams ? stream : nullptr;
   kernels.evaluate = kLanes > 1 ? evaluate : nullptr;
   return kernels;
 }

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "backlog.h"
+
 namespace fastpatch {
 
 using Index = std::ptrdiff_t;
@@ -116,10 +118,10 @@ struct Kernels {
   // Splits n pixels of 3 or 4 bytes into three planes. Reads nothing past the last third byte.
   void (*deinterleave)(const uint8_t* pixels, int pixel_bytes, Index n, uint8_t* const* planes);
   void (*horizontal)(const Taps&, const Blocks&, const uint8_t* const* in, uint8_t* const* out,
-                     const Ahead&);
+                     const Ahead&, Backlog&);
   void (*vertical)(const Column&, Index n, uint8_t* out);
   void (*look_up)(const uint8_t* in, Index n, const ValueTable&, int element_bytes, uint8_t* out);
-  // Copies whole, aligned cache lines past the cache; `fence` orders them before later stores.
+  // Copies whole, aligned runs of 16 bytes past the cache; `fence` orders them before later stores.
   void (*stream)(uint8_t* out, const uint8_t* in, Index bytes);
   void (*fence)();
 

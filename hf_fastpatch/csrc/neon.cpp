@@ -112,7 +112,7 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* 
 }
 
 void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
-                const Ahead&) {
+                const Ahead&, Backlog&) {
   (blocks.digits == 1 ? horizontal_blocks<1> : horizontal_blocks<2>)(blocks, in, out);
 }
 

@@ -27,8 +27,10 @@
 
 #ifdef _MSC_VER
 #define FASTPATCH_INLINE __forceinline
+#define FASTPATCH_OUT_OF_LINE __declspec(noinline)
 #else
 #define FASTPATCH_INLINE inline __attribute__((always_inline))
+#define FASTPATCH_OUT_OF_LINE __attribute__((noinline))
 #endif
 
 // Keeps a running sum in its register. GCC would otherwise hold all the products, and spill them.

@@ -45,8 +45,9 @@ class Rows : public Reader<In> {
 template <class In, class T>
 class Passes {
  public:
-  explicit Passes(const Resize& resize)
-      : kernels_(*resize.kernels),
+  Passes(const Resize& resize, Backlog& backlog)
+      : backlog_(backlog),
+        kernels_(*resize.kernels),
         horizontal_(*resize.horizontal),
         vertical_(*resize.vertical),
         divisor_(resize.divisor),
@@ -140,11 +141,13 @@ class Passes {
         const T* lines[kLines];
         T* resized[kLines];
         for (int r = 0; r < kLines; ++r) lines[r] = in[3 * r + c], resized[r] = out[3 * r + c];
-        kernels_.horizontal(horizontal_.taps, horizontal_.blocks, lines, resized, ahead[c]);
+        kernels_.horizontal(horizontal_.taps, horizontal_.blocks, lines, resized, ahead[c],
+                            backlog_);
       }
     }
   }
 
+  Backlog& backlog_;
   const Kernels& kernels_;
   const Axis& horizontal_;
   const Axis& vertical_;
@@ -162,8 +165,8 @@ class Passes {
 template <class In, class T>
 class Resizer {
  public:
-  Resizer(const Resize& resize, const Frame& frame) : reader_(resize, frame) {
-    if (resize.horizontal) passes_.emplace(resize);
+  Resizer(const Resize& resize, const Frame& frame, Backlog& backlog) : reader_(resize, frame) {
+    if (resize.horizontal) passes_.emplace(resize, backlog);
   }
 
   void write_row(Index y, T* const* planes) {

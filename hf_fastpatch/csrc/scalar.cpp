@@ -74,7 +74,7 @@ void deinterleave(const uint8_t* pixels, int pixel_bytes, Index n, uint8_t* cons
 }
 
 void horizontal(const Taps& taps, const Blocks&, const uint8_t* const* in, uint8_t* const* out,
-                const Ahead&) {
+                const Ahead&, Backlog&) {
   for (Index i = 0; i < taps.outputs; ++i) {
     const int32_t* weights = &taps.weight[i * taps.width];
     const Index start = taps.start[i], count = taps.count[i];
