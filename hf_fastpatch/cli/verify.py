@@ -15,6 +15,7 @@ import transformers
 from tqdm import tqdm
 
 from ..integrations.checkpoints import upstream_twin
+from ..integrations.loading import disable
 from ..processors.conformance import same_result
 from ..processors.explaining import explain
 from ..sources.image_files import FileImage
@@ -101,6 +102,7 @@ def _verify_generated(ours: Any) -> int:
 
 
 def main(args: argparse.Namespace) -> int:
+    disable()  # under `exec`, upstream would otherwise resize with our kernel
     search = Search(args.paths)
     files = search.files
     checkpoint = checkpoint_from(args, "qwen3-vl" if files else "alpamayo")

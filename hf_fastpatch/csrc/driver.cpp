@@ -113,7 +113,7 @@ class Bands {
     streams_planes_ = job.streaming && kernels_.stream && job.element == Element::f32 &&
                       !job.channels_last && area_ % 4 == 0 &&
                       reinterpret_cast<uintptr_t>(job.out) % 16 == 0;
-    overlaps_ = streams_planes_ && resizes_across(job);
+    overlaps_ = streams_planes_ && resizes_across(job) && finishers_[0].has_formula();
     for (const Frame& frame : job.frames) resizers_.emplace_back(job.resize, frame, backlog_);
   }
 

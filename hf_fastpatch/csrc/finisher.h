@@ -50,6 +50,9 @@ class Finisher {
     }
   }
 
+  // A look-up keeps the processor so busy that it leaves no waiting for other work to fill.
+  bool has_formula() const { return formula_.has_value(); }
+
   void write(const float* in, Index n, uint8_t* out, bool streaming = false) const {
     kernels_.float_finish(in, n, affine_, element_, out, streaming);
   }

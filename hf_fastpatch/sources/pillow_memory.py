@@ -14,7 +14,8 @@ import PIL
 from numpy.typing import NDArray
 from PIL import Image
 
-_POINTER = np.dtype(np.intp).str
+_ADDRESS = np.dtype(np.intp).str
+_Addresses = ctypes.POINTER(ctypes.c_ssize_t)
 
 
 class Borrowed:
@@ -50,13 +51,17 @@ def _views(image: Image.Image) -> list[NDArray[np.uint8]] | None:
     expected = len(image.mode), width, height, 4, 4 * width
     if found != expected or header.rows8 or not header.rows or header.rows != header.rows32:
         return None
-    rows = np.asarray(Borrowed(image.im, header.rows, shape=(height,), typestr=_POINTER))
-    gaps = rows[1:] - rows[:-1]
-    stride = int(gaps[0]) if height > 1 else 4 * width
-    breaks = [row + 1 for row in (gaps != stride).nonzero()[0].tolist()]
-    layout = {"strides": (1, stride, 4), "typestr": "|u1"}
+    rows = ctypes.cast(header.rows, _Addresses)
+    stride = rows[1] - rows[0] if height > 1 else 4 * width
+    # The list of blocks holds an address and a size for each, and ends with 0.
+    one_block = not header.blocks or not ctypes.cast(header.blocks, _Addresses)[2]
+    breaks = []
+    if not one_block or rows[height - 1] != rows[0] + (height - 1) * stride:
+        gaps = np.diff(np.asarray(Borrowed(image, header.rows, shape=(height,), typestr=_ADDRESS)))
+        breaks = [row + 1 for row in np.flatnonzero(gaps != stride).tolist()]
+    layout, owner = {"strides": (1, stride, 4), "typestr": "|u1"}, image.im
     return [
-        np.asarray(Borrowed(image.im, int(rows[top]), shape=(4, bottom - top, width), **layout))
+        np.asarray(Borrowed(owner, rows[top], shape=(4, bottom - top, width), **layout))
         for top, bottom in pairwise([0, *breaks, height])
     ]
 
