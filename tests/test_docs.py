@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from list_models import models_table
 from support import ROOT, picture, write_mp4
 
 from hf_fastpatch import cli
@@ -57,3 +58,7 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
+
+
+def test_the_list_of_models_is_current():
+    assert f"-->\n{models_table()}\n<!--" in (ROOT / "docs" / "models.md").read_text("utf-8")
