@@ -1,4 +1,4 @@
-"""Fast, bit-exact Qwen-VL image and video processors for Hugging Face transformers."""
+"""Fast, bit-exact image and video processors for Hugging Face transformers."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

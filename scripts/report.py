@@ -1,127 +1,145 @@
 """Draw docs/speed.png, and rewrite the tables of docs/performance.md, from docs/results.json."""
 
 import json
-import re
 import statistics
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from matplotlib.figure import Figure
+from pages import DOCS, fill_in, table
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
 RUNS = json.loads((DOCS / "results.json").read_text())
-MAIN = RUNS["threads=1"]
-ENGINES = ["ours, no pool", "ours, AVX2", "ours, portable"]
+WARM, DEFAULT, TWO = (
+    RUNS[run]["workloads"] for run in ("warm, threads=1", "default, threads=1", "warm, threads=2")
+)
+CHARTED = {
+    "photo-jpeg": "A JPEG photo",
+    "phone-turned": "A phone photo on its side",
+    "screen-png": "A PNG screenshot",
+    "page-png": "A PNG page",
+    "mp4": "Ten seconds of video",
+}
+STAGES = {
+    "Reading and decoding the file": "#b8c4ce",
+    "Resizing, normalising, cutting patches": "#d9730d",
+    "Text and the rest": "#5b7f9d",
+}
 
 
-def speed_up(name: str, label: str = "ours", run: Any = MAIN, over: str = "upstream") -> float:
-    rows = run["workloads"][name]["rows"]
+def group(name: str) -> list[str]:
+    return [key for key, workload in WARM.items() if workload["group"] == name]
+
+
+def speed_up(run: Any, name: str, label: str = "ours", over: str = "upstream") -> float:
+    rows = run[name]["rows"]
     return rows[over]["ms"] / rows[label]["ms"]
 
 
-def table(header: list[str], rows: Iterable[list[Any]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+def milliseconds(name: str, label: str, run: Any = WARM) -> str:
+    taken = run[name]["rows"][label]["ms"]
+    return f"{taken:.0f} ms" if taken >= 20 else f"{taken:.1f} ms"
 
 
-def speed_ups(columns: dict[str, tuple[str, Any, str]]) -> str:
-    """A row for each workload, and a geometric mean after each group of three or more."""
-    groups: dict[str, list[str]] = {}
-    for name, workload in MAIN["workloads"].items():
-        groups.setdefault(workload["group"], []).append(name)
+def whole_calls() -> str:
     rows = []
-    for group, names in groups.items():
-        ratios = [[speed_up(name, *column) for column in columns.values()] for name in names]
-        rows += [
-            [name, *(f"{r:.1f}x" for r in row)] for name, row in zip(names, ratios, strict=True)
-        ]
-        if len(names) >= 3:
-            means = map(statistics.geometric_mean, zip(*ratios, strict=True))
-            rows.append([f"**{group}, geometric mean**", *(f"**{mean:.1f}x**" for mean in means)])
-    return table(["Workload", *columns], rows)
+    for name in group("calls"):
+        # Keeping its memory slows upstream's workers down, so there the default is its best.
+        best = DEFAULT if name == "loader" else WARM
+        times = (milliseconds(name, label, best) for label in ("upstream", "ours"))
+        rows.append([name, *times, *(f"{speed_up(run, name):.1f}x" for run in (best, DEFAULT))])
+    return table(["Call", "Upstream, warm", "Ours", "Speed-up, warm", "Default allocator"], rows)
 
 
-def cell(workload: dict[str, Any], label: str) -> str:
-    row = workload["rows"][label]
-    floors = row["ms"] / workload["rows"]["floor"]["ms"]
-    text = f"{row['ms']:.1f} ms, {floors:.1f} floors, {row['peak_mb']:.0f} MB"
-    return text if row["exact"] else f"{text}, **not exact**"
-
-
-def side_by_side(labels: list[str]) -> str:
-    rows = (
-        [name, f"{w['rows']['floor']['ms']:.1f} ms, {w['output_mb']:.0f} MB"]
-        + [cell(w, label) for label in labels]
-        for name, w in MAIN["workloads"].items()
-    )
-    return table(["Workload", "Floor, output", *labels], rows)
-
-
-def others(shown: list[str]) -> str:
-    rows = (
-        [name, label, f"{speed_up(name, label):.1f}x", cell(w, label)]
-        for name, w in MAIN["workloads"].items()
-        for label in w["rows"]
-        if label not in (*shown, *ENGINES, "floor")
-    )
-    return table(["Workload", "Contender", "Speed-up", "Time, floors, peak memory"], rows)
-
-
-def sections() -> dict[str, str]:
-    labels = next(iter(MAIN["workloads"].values()))["rows"]
-    main = ["ours", "upstream", *(label for label in labels if re.match(r"upstream \d", label))]
-    two, busy = RUNS["threads=2"], RUNS["threads=2, busy"]
-    (few, few_ms), (many, many_ms) = MAIN["scaling_ms"].items()
-    return {
-        "machine": (
-            "{cpu}, {cores} virtual cores, {isa}; Python {python}, torch {torch}, "
-            "transformers {transformers}, Pillow {PIL}."
-        ).format(**MAIN["machine"]),
-        "one-thread": speed_ups({label: (label, MAIN, "upstream") for label in ["ours", *ENGINES]}),
-        "two-threads": speed_ups(
-            {
-                "over upstream": ("ours", two, "upstream"),
-                "over our one thread": ("ours", two, "ours, one thread"),
-                "busy: over upstream": ("ours", busy, "upstream"),
-                "busy: over our one thread": ("ours", busy, "ours, one thread"),
-            }
-        ),
-        "times": side_by_side(main),
-        "others": others(main),
-        "scaling": f"Into fresh memory, {few} Alpamayo frames take {few_ms:.0f} ms, "
-        f"and {many} take {many_ms:.0f} ms.",
+def processor_alone() -> str:
+    columns: dict[str, Callable[[str], float]] = {
+        "Speed-up, warm": lambda name: speed_up(WARM, name),
+        "Default allocator": lambda name: speed_up(DEFAULT, name),
+        "AVX2, warm": lambda name: speed_up(WARM, name, "ours, AVX2"),
+        "Portable engine, warm": lambda name: speed_up(WARM, name, "ours, portable"),
+        "Gain from a second thread": lambda name: speed_up(TWO, name, over="ours, one thread"),
     }
+    rows = []
+    for title in ("images", "video", "pillow", "training"):
+        for name in (names := group(title)):
+            times = [milliseconds(name, label) for label in ("floor", "ours")]
+            rows.append([name, *times, *(f"{ratio(name):.1f}x" for ratio in columns.values())])
+        if len(names) >= 3:
+            means = (statistics.geometric_mean(map(ratio, names)) for ratio in columns.values())
+            rows.append([f"**{title}, geometric mean**", "", "", *(f"**{m:.1f}x**" for m in means)])
+    return table(["Workload", "Floor", "Ours", *columns], rows)
+
+
+def families() -> str:
+    rows = [
+        [name.removesuffix("ImageProcessor"), milliseconds(name, "ours")]
+        + [f"{speed_up(run, name):.1f}x" for run in (WARM, DEFAULT)]
+        + [f"{speed_up(WARM, name + 'Pil'):.1f}x" if name + "Pil" in WARM else ""]
+        for name in group("families")
+        if not name.endswith("Pil")
+    ]
+    header = ["Family", "Ours", "Speed-up, warm", "Default allocator", "Pillow-based twin, warm"]
+    return table(header, rows)
+
+
+def memory() -> str:
+    rows = [
+        [name, f"{DEFAULT[name]['output_mb']:.0f} MB"]
+        + [f"{DEFAULT[name]['rows'][label]['peak_mb']:.0f} MB" for label in ("ours", "upstream")]
+        for name in ("alpamayo-tensor", "photo", "phone", "small", "ragged", "clip")
+    ]
+    return table(["Workload", "Output", "Our peak", "Upstream's peak"], rows)
+
+
+def other_ways() -> str:
+    def cell(name: str, label: str) -> str:
+        if (row := WARM[name]["rows"].get(label)) is None:
+            return "Not run"
+        return f"{speed_up(WARM, name, label):.1f}x" + ("" if row["exact"] else ", other bytes")
+
+    names = ["alpamayo-pil", "photo", "phone"]
+    labels = [k for k in WARM["photo"]["rows"] if not k.startswith(("ours", "upstream", "floor"))]
+    return table(["Way", *names], ([k, *(cell(name, k) for name in names)] for k in labels))
 
 
 def draw() -> None:
-    names = list(MAIN["workloads"])
-    figure = Figure(figsize=(8, 5.4), layout="constrained")
+    figure = Figure(figsize=(8, 4.6), layout="constrained")
     axes = figure.subplots()
-    ours = [speed_up(name) for name in names]
-    axes.barh(names, ours, color="#9cc3e6", label="ours (AVX-512)")
-    for label, marker, colour in zip(ENGINES, "|ox", ["#12395b", "#d9730d", "#555"], strict=True):
-        ratios = [speed_up(name, label) for name in names]
-        axes.scatter(ratios, names, marker=marker, color=colour, label=label, zorder=3)
-    for row, name in enumerate(names):
-        right = max(speed_up(name, label) for label in ["ours", *ENGINES])
-        axes.text(right + 0.5, row, f"{ours[row]:.1f}x", va="center")
-    axes.axvline(1, color="black", linewidth=0.8, label="upstream")
-    axes.set_xlim(0, max(ours) * 1.12)
-    axes.set_ylim(len(names) - 0.4, -0.6)
-    axes.set_xlabel(f"Speed-up over transformers {MAIN['machine']['transformers']}, on one thread")
+    for place, name in enumerate(CHARTED):
+        rows = WARM[name]["rows"]
+        for offset, label in ((-0.19, "upstream"), (0.19, "ours")):
+            row, left = rows[label], 0.0
+            from_file = min(row["from_file"], row["ms"])
+            parts = from_file - row["from_pixels"], row["from_pixels"], row["ms"] - from_file
+            for (stage, colour), part in zip(STAGES.items(), parts, strict=True):
+                width, first = 100 * part / rows["upstream"]["ms"], place == 0 and offset < 0
+                legend = stage if first else None
+                axes.barh(place + offset, width, 0.34, left, color=colour, label=legend)
+                left += width
+            who = "transformers" if label == "upstream" else "hf_fastpatch"
+            axes.text(left + 1, place + offset, f"{who}, {milliseconds(name, label)}", va="center")
+    axes.set_yticks(range(len(CHARTED)), list(CHARTED.values()))
+    axes.set_xticks(range(0, 101, 25))
+    axes.set(
+        xlim=(0, 135), xlabel="Share of transformers' time for apply_chat_template, in percent"
+    )
+    axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=5, frameon=False, columnspacing=1)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, columnspacing=1)
     figure.savefig(DOCS / "speed.png", dpi=110)
 
 
 def main() -> None:
-    page = DOCS / "performance.md"
-    text = page.read_text("utf-8")
-    for name, section in sections().items():
-        before, mark, rest = text.partition(f"<!-- {name} -->\n")
-        text = f"{before}{mark}{section}\n{rest[rest.index('<!-- end -->') :]}"
-    page.write_text(text, "utf-8")
+    for run in RUNS.values():
+        for name, workload in run["workloads"].items():
+            if not all(row["exact"] for k, row in workload["rows"].items() if k.startswith("ours")):
+                raise SystemExit(f"our result for {name} differs from upstream's")
+    machine = (
+        "{cpu}, {cores} virtual cores, {isa}; Python {python}, torch {torch}, "
+        "transformers {transformers}, Pillow {PIL}."
+    ).format(**RUNS["warm, threads=1"]["machine"])
+    tables = whole_calls, processor_alone, families, memory, other_ways
+    sections = {make.__name__.replace("_", " "): make() for make in tables}
+    fill_in(DOCS / "performance.md", {"machine": machine, **sections})
     draw()
 
 

@@ -120,7 +120,7 @@ def measure_whole_call(name: str, folder: Path, turns: int) -> dict[str, Any]:
     source, stock = call.make(folder), AutoProcessor.from_pretrained(checkpoint)
     with hf_fastpatch.enable():
         fast = AutoProcessor.from_pretrained(checkpoint)
-    sides = {"upstream": (stock, nullcontext), "ours": (fast, hf_fastpatch.enable)}
+    sides: dict[str, Any] = {"upstream": (stock, nullcontext), "ours": (fast, hf_fastpatch.enable)}
     decoded = None
     if call.route == "chat" and call.kind == "image":
         decoded = stock.image_processor.fetch_images(source)
@@ -128,17 +128,17 @@ def measure_whole_call(name: str, folder: Path, turns: int) -> dict[str, Any]:
         decoded, _ = stock.video_processor.fetch_videos(source, stock.video_processor.sample_frames)
 
     results, times = {}, dict[str, list[dict[str, float]]](upstream=[], ours=[])
-    slow = call.kind == "video" or call.route == "loader"
-    for turn in range(1 + (turns // 3 if slow else 2 * turns)):
+    count = 3 if call.route == "loader" else turns if call.kind == "video" else 2 * turns
+    for turn in range(-2, count):  # it takes two turns for the allocator to have grown
         for label, (processor, scope) in sides.items():
             with scope():
                 whole, result = _whole(call, processor, source)
-            if turn == 0:
+            if turn == -2:
                 results[label] = result
-                continue
             del result
             stages = {} if decoded is None else _stages(call, processor, source, decoded)
-            times[label].append({"ms": whole, **stages})
+            if turn >= 0:
+                times[label].append({"ms": whole, **stages})
     rows: dict[str, Any] = {
         label: {key: round(1e3 * statistics.median(t[key] for t in taken), 2) for key in taken[0]}
         for label, taken in times.items()
