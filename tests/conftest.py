@@ -1,7 +1,10 @@
 import os
 import tempfile
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import quote
 
 _home = tempfile.TemporaryDirectory()
 os.environ.update(HF_HOME=_home.name, HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
@@ -61,29 +64,21 @@ def threads(request, monkeypatch, clean_slate):
     return request.param
 
 
+class _Files(SimpleHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+
 @pytest.fixture(scope="session")
-def served():
-    """Gives a loopback URL for a file."""
-    files = {}
-
-    class Files(BaseHTTPRequestHandler):
-        def do_GET(self):
-            content = files.get(self.path.partition("?")[0])
-            self.send_response(200 if content else 404)
-            self.end_headers()
-            self.wfile.write(content or b"<html>Not found</html>")
-
-        def log_message(self, *args):
-            pass
-
-    def url(path):
-        files[name := f"/{len(files)}/{path.name}"] = path.read_bytes()
-        return f"http://127.0.0.1:{server.server_port}{name}"
-
-    with HTTPServer(("127.0.0.1", 0), Files) as server, pytest.MonkeyPatch.context() as patch:
+def served(tmp_path_factory):
+    """Gives the URL, on loopback, of a temporary file."""
+    root = tmp_path_factory.getbasetemp()
+    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(_Files, directory=root))
+    with server, pytest.MonkeyPatch.context() as patch:
         patch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        yield url
+        address = f"http://127.0.0.1:{server.server_port}/"
+        yield lambda path: address + quote(Path(path).relative_to(root).as_posix())
         server.shutdown()
 
 

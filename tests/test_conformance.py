@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from support import (
+    QWEN2,
     TRANSFORMERS,
     Fast,
     Pil,
@@ -195,3 +196,17 @@ def test_a_repeated_call_asks_upstream_nothing(monkeypatch):
     monkeypatch.setattr(Twins, "dry_run", None)
     assert_same(processor(picture()), expected)
     assert explain(processor, picture())[0].engine == "native"
+
+
+def test_a_subclass_may_fetch_from_places_of_its_own():
+    class Fetching:
+        def fetch_images(self, source):
+            return picture() if isinstance(source, str) else super().fetch_images(source)
+
+        def fetch_videos(self, source, sample_indices_fn=None):
+            return {"bucket://clip": torch.from_numpy(INPUTS)}[source], None
+
+    images, videos = (type("Mine", (Fetching, cls), {}) for cls in (Fast, Video2))
+    assert_parity([["bucket://cat"]], cls=images, clean=picture())
+    assert_parity([[["bucket://cat"] * 2]], cls=videos, config=QWEN2, clean=[picture()] * 2)
+    assert_parity("bucket://clip", cls=videos, config=QWEN2, clean=INPUTS)

@@ -155,6 +155,7 @@ def test_no_tool_can_tell_the_class_from_upstreams(cls):
     )
     for name, method in inspect.getmembers(stock, inspect.isfunction):
         assert inspect.signature(getattr(cls, name)) == inspect.signature(method)
+    assert cls._auto_class is mine._auto_class is stock._auto_class
     assert cls.preprocess.__doc__ == stock.preprocess.__doc__
     inputs = sample(cls), small(cls)
     assert type(cls(**inputs[1])(inputs[0])) is type(stock(**inputs[1])(inputs[0]))

@@ -116,11 +116,8 @@ def test_counting_tokens_decodes_nothing(tmp_path, monkeypatch):
 def test_png_on_both_decoders(engine, threads, tmp_path, mode, turn, monkeypatch):
     image = Image.fromarray(noise(70, 131, 4)).convert(mode)
     image.save(path := tmp_path / "a.png", exif=orientation(turn))
-    upright, quick, decode = (
-        on_white(ImageOps.exif_transpose(Image.open(path))),
-        [],
-        png.decode_plain,
-    )
+    upright = on_white(ImageOps.exif_transpose(Image.open(path)))
+    quick, decode = [], png.decode_plain
     monkeypatch.setattr(png, "decode_plain", lambda *a: quick.append(decode(*a)) or quick[-1])
     assert_parity(path, engine, clean=upright)
     assert [pixels is not None for pixels in quick] == [mode in ("RGB", "RGBA", "L")]
@@ -211,7 +208,7 @@ def test_the_except_that_catches_upstreams_error_catches_ours(cls, path, content
 
 
 def test_an_error_keeps_a_urls_secrets(served, path):
-    url = served(path).replace("//", "//me:secret@").replace("a b", "missing") + "?key=secret"
+    url = served(path.with_name("missing.png")).replace("//", "//me:secret@") + "?key=secret"
     with pytest.raises(OSError, match=r"missing\.png") as caught:
         ours()(url)
     assert "secret" not in str(caught.value)

@@ -32,7 +32,6 @@ from torchvision.transforms.v2.functional import _geometry
 
 pytest.importorskip("triton")
 
-from hf_fastpatch import once
 from hf_fastpatch.engines import choice
 from hf_fastpatch.engines.triton import engine as gpu
 from hf_fastpatch.engines.triton import staging
@@ -166,7 +165,6 @@ def failing_checks(monkeypatch):
     monkeypatch.setattr(choice, "passes", check)
     monkeypatch.setattr(choice, "_choose", cache(choice._choose.__wrapped__))
     monkeypatch.setattr(choice, "_provisional_calls", Counter())
-    monkeypatch.setattr(once, "_said", set())
     return errors
 
 

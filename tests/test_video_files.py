@@ -12,10 +12,9 @@ import pytest
 import torch
 from support import Video2, Video3, assert_parity, assert_same, noise, ours, upstream
 from transformers import video_processing_utils, video_utils
-from videos import av, needs_decoder, served, with_bytes, write_video
+from videos import av, needs_decoder, with_bytes, write_video
 
 import hf_fastpatch
-from hf_fastpatch import once
 from hf_fastpatch.processors import video_files as reading
 from hf_fastpatch.processors.video_files import read_video
 from hf_fastpatch.sources import h264, video_files
@@ -281,9 +280,8 @@ def test_every_way_of_naming_a_file(movie, plain_decodes):
     assert_as_upstream(data, None, movie)
 
 
-def test_a_url(movie):
-    with served(Path(movie).parent) as url:
-        assert_as_upstream(f"{url}/a%20movie.mp4", every(5))
+def test_a_url(movie, served):
+    assert_as_upstream(served(movie), every(5))
 
 
 def test_a_subclass_keeps_its_own_reader(movie):
@@ -304,7 +302,6 @@ def test_a_later_reader_that_touches_the_pixels_still_runs(movie, monkeypatch):
         return VideoDecoder(path).get_frames_at([0, 1]).data.flip(1), video_utils.VideoMetadata(2)
 
     monkeypatch.setitem(video_utils.VIDEO_DECODERS, "torchcodec", reader)
-    monkeypatch.setattr(once, "_said", set())
     with pytest.warns(UserWarning, match="decoded whole"):
         assert_as_upstream(movie, None, streams=False)
 

@@ -16,11 +16,10 @@ import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
-from support import ROOT, assert_same, noise, picture, pictures, run_python
-from videos import needs_decoder, served, write_video
+from support import ROOT, assert_same, noise, picture, pictures, run_python, write_mp4
+from videos import needs_decoder, write_video
 
 import hf_fastpatch
-from hf_fastpatch import once
 from hf_fastpatch.engines.engine import forced
 from hf_fastpatch.engines.native.core import core
 from hf_fastpatch.integrations import vision_info
@@ -36,11 +35,6 @@ pytestmark = pytest.mark.filterwarnings("error:hf_fastpatch. (qwen-vl-utils|this
 no_second_reader = pytest.mark.skipif(
     hasattr(torchvision.io, "read_video"), reason="this torchvision still reads video"
 )
-
-
-@pytest.fixture(autouse=True)
-def nothing_said(monkeypatch):
-    monkeypatch.setattr(once, "_said", set())
 
 
 @pytest.fixture(scope="module")
@@ -137,12 +131,11 @@ def test_sources_and_messages_that_it_refuses(tmp_path):
     assert_equal([{**arrow, **frames, "video": [path, data]}], clean=[frames])
 
 
-def test_an_image_by_url(tmp_path):
+def test_an_image_by_url(tmp_path, served):
     picture().save(tmp_path / "a.jpg")
-    with served(tmp_path) as url:
-        assert_equal([{"image": f"{url}/a.jpg"}])
-        with pytest.raises(stock.vision_process.requests.HTTPError, match="gone"):
-            ours({"image": f"{url}/gone.jpg"})
+    assert_equal([{"image": served(tmp_path / "a.jpg")}])
+    with pytest.raises(stock.vision_process.requests.HTTPError, match="gone"):
+        ours({"image": served(tmp_path / "gone.jpg")})
 
 
 def turned(path):
@@ -220,12 +213,11 @@ def test_a_video_that_needs_no_resizing_or_is_turned(tmp_path):
 
 
 @needs_decoder
-def test_every_way_of_naming_a_video(movie):
+def test_every_way_of_naming_a_video(movie, served):
     data = Path(movie).read_bytes()
     for source in (Path(movie), f"file://{movie}", data, data_url("video/mp4", movie)):
         assert_equal([{"video": source, **SMALL}], [{"video": movie, **SMALL}], **EVERYTHING)
-    with served(Path(movie).parent) as url:
-        assert_equal([{"video": f"{url}/movie.mp4", **SMALL}], **EVERYTHING)
+    assert_equal([{"video": served(movie), **SMALL}], **EVERYTHING)
 
 
 @needs_decoder
@@ -420,3 +412,11 @@ def test_the_recipe_for_qwen3(recipe):
     inputs, processor = recipe("Qwen3-VL-2B-Instruct", "qwen3_vl", THREE_VIDEOS)
     assert times(inputs, processor) == [0.7, 3.2, 2.3, 3.6, 0.1, 0.6]
     assert inputs["video_grid_thw"].tolist() == [[2, 20, 28], [2, 20, 28], [2, 24, 24]]
+
+
+def test_a_video_url_in_openais_form(tmp_path):
+    path = write_mp4(tmp_path / "a.mp4")
+    content = {"type": "video_url", "video_url": {"url": f"file://{path}"}}
+    _, (actual,) = hf_fastpatch.process_vision_info([{"content": [content]}])
+    _, (expected,) = stock.process_vision_info([{"content": [{"video": path}]}])
+    assert torch.equal(actual, expected)

@@ -1,11 +1,6 @@
 """Tiny video files, made at test time."""
 
-import threading
-from contextlib import contextmanager
 from fractions import Fraction
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,33 +64,3 @@ def with_bytes(packet, data):
     for name in ("stream", "time_base", "pts", "dts", "is_keyframe"):
         setattr(changed, name, getattr(packet, name))
     return changed
-
-
-class _Files(SimpleHTTPRequestHandler):
-    def do_GET(self):
-        """FFmpeg seeks with open-ended ranges."""
-        if not (wanted := self.headers["Range"]):
-            return super().do_GET()
-        data = Path(self.translate_path(self.path)).read_bytes()
-        first = int(wanted.removeprefix("bytes=").partition("-")[0])
-        self.send_response(206)
-        self.send_header("Content-Range", f"bytes {first}-{len(data) - 1}/{len(data)}")
-        self.send_header("Content-Length", str(len(data) - first))
-        self.end_headers()
-        self.wfile.write(data[first:])
-
-
-@contextmanager
-def served(folder):
-    """The folder's URL, on loopback."""
-    handler = partial(_Files, directory=folder)
-    with (
-        ThreadingHTTPServer(("127.0.0.1", 0), handler) as server,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        patch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()

@@ -30,6 +30,7 @@ from ..sources.images import to_eight_bits
 from ..sources.locations import Location
 from ..sources.video_files import Video, streaming
 from ..sources.views import view_of
+from .messages import tidy_content, tidy_conversations
 
 Element = dict[str, Any]
 Fetch = Callable[..., Any]
@@ -41,8 +42,8 @@ class TooThin(ValueError, RuntimeError):
 
 
 def tidied(element: Element) -> Element:
-    """Without the None that an Arrow row has for each key that only other rows use."""
-    element = {key: value for key, value in element.items() if value is not None}
+    """In the form that qwen-vl-utils reads, whichever form it came in."""
+    element = tidy_content(element)
     kind = element.get("type")
     if kind in ("image", "video") and not element.keys() & {"image", "image_url", "video"}:
         for key in ("url", "path", "base64"):  # as transformers' messages have them
@@ -106,7 +107,7 @@ def _opened(module: Any, source: Any) -> Image.Image:
 def _to_rgb(module: Any, name: str, image: Image.Image) -> _Resizable:
     if isinstance(image, FileImage) and image.pending:
         alone = threading.current_thread() is threading.main_thread()
-        picture = image.decode(files=1 if alone else torch.get_num_threads())
+        picture = image.decode(threads=1 if alone else torch.get_num_threads())
         # An orientation tag would now be wrong, and qwen-vl-utils drops an RGBA file's tags.
         keeps_tags = not image.traits and image.file_mode != "RGBA"
         return _Resizable(picture, image.file_info if keeps_tags else {})
@@ -187,7 +188,7 @@ def fetch_all(
     """`process_vision_info`, which fetches with `image`, on several threads, and with `video`."""
 
     def extract(conversations: Any) -> list[Element]:
-        elements = list(map(tidied, module.extract_vision_info(conversations)))
+        elements = list(map(tidied, module.extract_vision_info(tidy_conversations(conversations))))
         return module.extract_vision_info([{"content": elements}])
 
     def later(element: Element, *args: Any, **kwargs: Any) -> Callable[[], Any]:

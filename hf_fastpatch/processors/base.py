@@ -61,7 +61,7 @@ class FastPatchMixin:
         else:  # a subclass is saved with its own module
             cls._upstream.register_for_auto_class.__func__(cls, *args, **kwargs)
 
-    _auto_class = property(publishing.prepare_to_save)
+    _auto_class = publishing.AutoClass()
 
     def _gather(self, inputs: Any, kwargs: dict[str, Any]) -> list[Any]:
         """The call's images, or its videos, as a flat list."""

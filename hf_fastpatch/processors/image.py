@@ -58,7 +58,7 @@ class ImageMixin(FastPatchMixin):
     def fetch_images(self, image_url_or_urls: Any) -> Any:
         source = image_url_or_urls
         if isinstance(source, (list, tuple)):
-            return [ImageMixin.fetch_images(self, item) for item in source]
+            return [self.fetch_images(item) for item in source]
         if isinstance(source, Image.Image):
             return source
         if is_array(source):

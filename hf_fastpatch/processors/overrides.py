@@ -6,8 +6,11 @@ from typing import Any
 
 from .upstream import Twins
 
-# Methods that have no part in a call.
-_UNRELATED = ("__", "from_", "to_", "save_", "push_", "register_", "post_process", "_set_")
+# The beginnings of names that have no part in a call.
+_UNRELATED = (
+    *("__", "from_", "to_", "save_", "push_", "register_", "post_process", "_set_"),
+    *("_auto_class", "_published"),
+)
 # Methods that we call as upstream does, so that replacing them has its effect.
 _OBEYED = (
     *("preprocess", "fetch_", "sample_frames", "get_"),

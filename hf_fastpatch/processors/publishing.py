@@ -67,14 +67,7 @@ def _is_published(part: Any) -> bool:
     return is_our_own(type(part)) and getattr(part, "_published", False)
 
 
-def prepare_to_save(part: Any) -> str | None:
-    """A part's `_auto_class`.
-
-    Every way of saving reads that, and then copies the module that `part.__module__` names, with
-    its imports. So the instance is pointed at a copy of the remote code under its published names.
-    """
-    if not _is_published(part):
-        return None
+def _prepare_to_save(part: Any) -> str:
     staged: Any = sys.modules.get(_STAGED)
     if staged is None or not Path(staged.__file__).exists():
         staged = ModuleType(_STAGED)
@@ -84,6 +77,17 @@ def prepare_to_save(part: Any) -> str | None:
         sys.modules[_STAGED] = staged
     part.__module__ = _STAGED
     return next(iter(auto_map(part)))
+
+
+class AutoClass:
+    """A part's `_auto_class`, which can be assigned to like upstream's plain attribute.
+
+    Every way of saving reads it, and then copies the module that `part.__module__` names, with
+    its imports. So the instance is pointed at a copy of the remote code under its published names.
+    """
+
+    def __get__(self, part: Any, owner: type) -> str | None:
+        return _prepare_to_save(part) if _is_published(part) else None
 
 
 def as_saved(part: Any, settings: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from ..engines.portable.patches import as_tensor
 from ..plan import Frame
 from ..sources.arrays import plain
 from ..sources.image_files import open_image
-from ..sources.locations import is_url, locate
+from ..sources.locations import locate
 from . import upstream
 from .base import FastPatchMixin
 from .frames import Reading, read_frame, with_divisor
@@ -66,7 +66,10 @@ def _sampled(
 
 
 def _as_path(source: Any, scope: ExitStack) -> str:
-    content = source if is_url(source) else locate(source, upstream.download).content
+    # Of strings, upstream lacks only these two forms. An own `fetch_videos` may know more.
+    if isinstance(source, str) and not source.lstrip().startswith(("file://", "data:")):
+        return source
+    content = locate(source, upstream.download).content
     if isinstance(content, str):
         return content
     path = Path(scope.enter_context(tempfile.TemporaryDirectory()), "video")
@@ -92,8 +95,11 @@ class VideoMixin(FastPatchMixin):
 
     def _batch(self, inputs: Any) -> list[Any]:
         def open_frame(source: Any) -> Any:
-            if isinstance(source, str) and state_of(type(self)).has_own_loader:
-                return self._upstream.fetch_images(self, source)
+            fetch = self.fetch_images  # type: ignore[attr-defined]
+            if isinstance(source, str) and (
+                is_foreign(fetch) or state_of(type(self)).has_own_loader
+            ):
+                return fetch(source)
             return open_image(source, loader_for(self._upstream))
 
         return batch_videos(inputs, open_frame)

@@ -11,6 +11,7 @@ from ..plan import Frame
 from ..rebinding import rebound
 from ..sources.arrays import array_frame
 from ..sources.video_files import NO_DECODER, Video, locate_video, streaming, torchcodec_decoders
+from .overrides import is_foreign
 
 
 def _fetch(fetch_videos: Any, name: str, content: str | bytes, sampler: Any) -> tuple[Any, Any]:
@@ -34,7 +35,9 @@ def read_video(
     `fetch_videos` is the processor's bound method. Where it does not use upstream's torchcodec
     reader, its frames are decoded at once.
     """
-    name, content = locate_video(source)
+    # Someone's own `fetch_videos` may know kinds of name that we do not.
+    as_given = isinstance(source, str) and is_foreign(fetch_videos)
+    name, content = (source, source) if as_given else locate_video(source)
     has_decoder = torchcodec_decoders() is not None
     if isinstance(content, bytes) and not has_decoder:
         raise ImportError(f"cannot read the video {name}: {NO_DECODER}")

@@ -88,10 +88,10 @@ class FileImage(Image.Image):
         self._size = header.size[::-1] if self._orientation in SIDEWAYS else header.size
         self._mode, self.pending = "RGB", True
 
-    def _decode(self, files: int) -> Stored:
+    def _decode(self, threads: int) -> Stored:
         image: Image.Image = Image.open(io.BytesIO(self._content))
         # The faster decoder holds the GIL, so Pillow overtakes it on three threads.
-        quick = image.format == "PNG" and min(files, torch.get_num_threads()) < 3
+        quick = image.format == "PNG" and threads < 3
         if quick and (pixels := png.decode_plain(self._content, image)) is not None:
             return Stored(pixels, self._orientation, white_blend() if len(pixels) == 4 else None)
         image.seek(self.pages[0])
@@ -112,10 +112,10 @@ class FileImage(Image.Image):
                 return
         tell_of_difference(self.name, self.traits, self._loader.name)
 
-    def decode(self, files: int = 1) -> Stored:
-        """`files` is the number that are being decoded together."""
+    def decode(self, threads: int = 1) -> Stored:
+        """`threads` is the number that are decoding files at this time."""
         try:
-            picture = self._decode(files)
+            picture = self._decode(threads)
             if size_of(picture) != (self.height, self.width):
                 raise ValueError("its pixels are not of the size that its header gives")
         except MemoryError:
@@ -129,7 +129,8 @@ class FileImage(Image.Image):
         return picture
 
     def frame(self, name: str | None = None, files: int = 1) -> Frame:
-        load = partial(self.decode, files)
+        """`files` is the number of them in the call."""
+        load = partial(self.decode, min(files, torch.get_num_threads()))
         return Frame(name or self.name, (self.height, self.width), load, slow_to_load=True)
 
     def load(self) -> Any:
