@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import (
     FILTERS,
+    INTEGER_BILINEAR,
     LAYOUTS,
     TRANSFORMERS,
     assert_parity,
@@ -55,6 +56,10 @@ each_layout = pytest.mark.parametrize(
 )
 
 
+# Some classes default to bilinear, which the kernel may have to leave to torch (test_selfcheck).
+FUSED = {"do_resize": True} | ({} if INTEGER_BILINEAR else {"resample": Image.Resampling.BICUBIC})
+
+
 def small(cls):
     """Settings under which test pictures are resized both up and down."""
     defaults = cls._upstream()
@@ -63,7 +68,7 @@ def small(cls):
     wanted |= {"min_pixels": 7000, "max_pixels": 30000}
     if (getattr(defaults, "size", None) or {}).get("longest_edge"):
         wanted |= budget(7000, 30000)
-    return {"do_resize": True} | {
+    return FUSED | {
         name: value for name, value in wanted.items() if getattr(defaults, name, None) is not None
     }
 
@@ -135,7 +140,7 @@ def test_floats_and_sixteen_bit_output_into_a_used_buffer(cls, engine):
 
 @every_class
 def test_the_default_settings_and_results_that_share_no_memory(cls):
-    config = {"do_sample_frames": False} if cls._family.is_video else {"do_resize": True}
+    config = FUSED | ({"do_sample_frames": False} if cls._family.is_video else {})
     first = assert_parity(sample(cls), cls=cls, config=config, return_tensors="pt")
     for value in first.values():
         value.zero_()

@@ -158,7 +158,7 @@ def test_every_kind_of_file(tmp_path, plain_decodes, name):
     path = write_video(tmp_path / name, **{**SKIPPED, **PLAIN}[name])
     samplers = [every(3), every(3, 1), every(5, 2), every(14, 10), lambda metadata: [7, 7, 22]]
     ways = ways_of_reading(path, plain_decodes, samplers)
-    if name in ("annex-b.ts", "no-times.avi"):
+    if name in ("annex-b.ts", "no-times.avi") or (name == "refresh.mp4" and not CAN_SKIP):
         ways.discard("failed")  # upstream cannot reach its last frames
     assert ways == {"skipped" if name in SKIPPED and CAN_SKIP else "plain"}
 
@@ -264,7 +264,7 @@ def test_any_sampler(movie):
     assert_as_upstream(movie, None)
     assert_as_upstream(movie, lambda metadata: torch.tensor([0, 0, 9, 47], dtype=torch.int32))
     assert_as_upstream(movie, lambda metadata: [30, 2, -1], streams=False)
-    with pytest.raises(IndexError, match=r"a movie\.mp4"):
+    with pytest.raises((IndexError, RuntimeError), match=r"a movie\.mp4"):
         read_video(fetch_videos, movie, lambda metadata: [48])
     with pytest.raises(TypeError, match="unexpected keyword"):
         read_video(fetch_videos, movie, lambda: [0])

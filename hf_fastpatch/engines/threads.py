@@ -92,7 +92,7 @@ if hasattr(os, "register_at_fork"):
 def checking() -> Iterator[None]:
     """For running torch's own code on the CPU, as the checks before a first use do."""
     with first_use, ExitStack() as scope:
-        if torch.get_default_device().type != "cpu":
+        if not torch.empty(0).is_cpu:  # another default device has been set
             scope.enter_context(torch.device("cpu"))
         if _helpers.forked:  # if the parent has used OpenMP, a second thread would hang
             scope.callback(torch.set_num_threads, torch.get_num_threads())

@@ -38,7 +38,7 @@ def _settings(processor: Any, state: ClassState, kwargs: dict[str, Any]) -> Sett
     if inputs is None:
         return resolve(processor, state, kwargs)
     # A default device is a mode of torch, and asking whether there is one is far quicker.
-    device = torch.overrides.has_torch_function((None,)) and torch.get_default_device()
+    device = torch.overrides.has_torch_function((None,)) and torch.empty(0).device
     key = state, torch.get_default_dtype(), device, inputs
     if (settings := _recent_settings.get(key)) is None:
         if len(_recent_settings) >= 64:

@@ -11,6 +11,7 @@ Three tricks get answers out of upstream's own code, so that we need not restate
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -160,6 +161,25 @@ def _note_canvas(self: Any, *args: Any, **kwargs: Any) -> Any:
     return image
 
 
+class _PaddingWithoutValues(torch.overrides.TorchFunctionMode):
+    """Older releases of torch refuse to pad a tensor that has a dimension of 0."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.nn.functional.pad or args[0].numel():
+            return func(*args, **(kwargs or {}))
+        shape = list(args[0].shape)
+        for index, amount in enumerate(args[1]):
+            shape[-1 - index // 2] += amount
+        return args[0].new_empty(shape)
+
+
+try:
+    torch.nn.functional.pad(torch.empty((1, 0), device="cpu"), (0, 0, 0, 1))
+    _padding: Callable[[], Any] = nullcontext
+except RuntimeError:
+    _padding = _PaddingWithoutValues
+
+
 def _dry_runner(cls: type, upstream: type) -> type:
     # Classes resize through their base class's method, or through a name in their module.
     base = type("DryBase", (upstream.__mro__[1],), {"resize": _resize_method})
@@ -217,7 +237,8 @@ class Twins:
                 return run
             empty = torch.empty(shape, dtype=torch.uint8, device=device)
             pictures = [empty.numpy() if uses_pillow(self._upstream) else empty]
-            run.result = runner._preprocess(pictures, **{**arguments, "return_tensors": None})
+            with _padding():
+                run.result = runner._preprocess(pictures, **{**arguments, "return_tensors": None})
             return run
         finally:
             _dry_run.reset(token)
