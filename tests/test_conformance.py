@@ -6,6 +6,7 @@ import pickle
 import sys
 import textwrap
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from support import (
 )
 
 from hf_fastpatch import enable, explain
+from hf_fastpatch.engines.native import engine as native
 from hf_fastpatch.processors.upstream import Twins
 
 INPUTS = noise(4, 70, 90, 3)
@@ -210,3 +212,11 @@ def test_a_subclass_may_fetch_from_places_of_its_own():
     assert_parity([["bucket://cat"]], cls=images, clean=picture())
     assert_parity([[["bucket://cat"] * 2]], cls=videos, config=QWEN2, clean=[picture()] * 2)
     assert_parity("bucket://clip", cls=videos, config=QWEN2, clean=INPUTS)
+
+
+def test_the_check_may_load_its_probes_on_other_threads(monkeypatch):
+    def elsewhere(function, items, threads):
+        return ThreadPoolExecutor(1).submit(lambda: list(map(function, items))).result(60)
+
+    monkeypatch.setattr(native, "parallel_map", elsewhere)
+    assert_parity(picture(), cls=type("Fresh", (Fast,), {}))

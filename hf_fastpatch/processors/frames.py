@@ -152,9 +152,6 @@ def _pillow_to_rgb(image: Image.Image, reading: Reading) -> Picture:
     if reading.video:  # upstream refuses such frames
         return on_white(image)
     # For images, upstream's rule depends on its version, and on how the transparency is stored.
-    if image.mode == "RGBA":
-        blend = _upstreams_blend(reading.state, pillow=True)
-        return Stored(image, blend=blend if blend is not None and blend[0, 0] else None)
     with checking():
         return upstream.to_rgb(reading.state.upstream, image)
 
@@ -173,9 +170,13 @@ def _read_pillow(name: str, image: Image.Image, reading: Reading) -> Frame:
             converts = False
         else:
             tell_of_difference(name, [f"{image.mode} colours"], "transformers")
+    if converts and image.mode == "RGBA":
+        # Not left to `load`: that may run on a thread that a conformance check is waiting for.
+        blend = white_blend() if reading.video else _upstreams_blend(reading.state, pillow=True)
+        stored = Stored(image, blend=blend if blend is not None and blend[0, 0] else None)
+        return Frame(name, size, lambda: stored)
     if converts:
-        load = partial(_pillow_to_rgb, image, reading)
-        return Frame(name, size, load, slow_to_load=image.mode != "RGBA")
+        return Frame(name, size, partial(_pillow_to_rgb, image, reading), slow_to_load=True)
     return array_frame(name, np.atleast_3d(np.array(image)).transpose(2, 0, 1))
 
 
