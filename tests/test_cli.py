@@ -61,6 +61,13 @@ def folder(tmp_path, monkeypatch):
     return Path("in")
 
 
+def spoil_one_row(monkeypatch):
+    write = NativeEngine.write
+    monkeypatch.setattr(
+        NativeEngine, "write", lambda s, p, out: (write(s, p, out), out[200:201].add_(1))
+    )
+
+
 def test_help_imports_no_torch():
     code = """
         import runpy, sys
@@ -109,10 +116,7 @@ def test_verify_names_a_deliberate_difference(folder, capsys, monkeypatch):
         assert "1 of 1 identical" in capsys.readouterr().out
 
     # It must not be taken to excuse a fault of ours.
-    write = NativeEngine.write
-    monkeypatch.setattr(
-        NativeEngine, "write", lambda s, p, out: (write(s, p, out), out[200:201].add_(1))
-    )
+    spoil_one_row(monkeypatch)
     assert main(["verify", "in/deep.png"]) == 1
     assert "deep.png: DIFFERENT" in capsys.readouterr().out
 
@@ -131,10 +135,7 @@ def test_verify_a_file_that_upstream_refuses(folder, capsys):
 def test_verify_fails_on_a_difference_or_a_bad_file(folder, capsys, monkeypatch):
     assert main(["verify", "in/notes.txt", "in/a.png"]) == 1
     assert "1 of 2 identical" in capsys.readouterr().out
-    write = NativeEngine.write
-    monkeypatch.setattr(
-        NativeEngine, "write", lambda s, p, out: (write(s, p, out), out[200:201].add_(1))
-    )
+    spoil_one_row(monkeypatch)
     assert main(["verify", "in/a.png"]) == 1
     assert "a.png: DIFFERENT" in capsys.readouterr().out
 

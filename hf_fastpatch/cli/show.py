@@ -7,7 +7,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 from ..processors.explaining import explain
-from ..processors.settings import layout_of
+from ..processors.settings import layout_of, token_of
 from ..processors.unpatching import unpatchify
 from .common import checkpoint_from, say
 
@@ -53,7 +53,7 @@ def main(args: argparse.Namespace) -> int:
     grid = next(value for key, value in result.items() if key.endswith(_GRID_KEYS))
     (picture,) = unpatchify(result["pixel_values"], grid, processor)
     family = processor._family
-    patches = getattr(processor, family.token_side) if family.token_side else 1
+    _, patches = token_of(family, processor, {})
     draw_tokens(picture, layout_of(family, processor, {}).patch * patches).save(output)
     say(*repr(records).splitlines())
     say(f"{records[0].tokens} tokens; their grid and order are drawn in {output}")

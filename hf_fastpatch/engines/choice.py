@@ -124,7 +124,7 @@ def _choose(arithmetic: Arithmetic, wanted: Forced, plain_layout: bool, attempt:
     return on_host._replace(reason=choice.reason, on_cpu=True, provisional=choice.provisional)
 
 
-def choose_for(arithmetic: Arithmetic, plain_layout: bool = True) -> Choice:
+def _choose_with_retries(arithmetic: Arithmetic, plain_layout: bool) -> Choice:
     """A plain layout has channels first, and neither a larger canvas nor spare rows."""
     key = arithmetic, forced(), plain_layout
     choice = _choose(*key)
@@ -146,5 +146,5 @@ def choose(plan: Plan) -> Choice:
         padded = any(resized != canvas or spare for resized, canvas, spare in geometries)
         dtypes = plan.input_dtype, plan.output_dtype
         arithmetic = Arithmetic(plan.steps, *dtypes, plan.device, plan.cpu_exact, plan.resizes)
-        return choose_for(arithmetic, not padded and not layout.channels_last)
+        return _choose_with_retries(arithmetic, not padded and not layout.channels_last)
     return _portable(reason)._replace(on_cpu=plan.cpu_exact and plan.device != CPU)

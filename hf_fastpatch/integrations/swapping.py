@@ -31,8 +31,7 @@ def _merge_keywords(processor: Any, method: Any, *args: Any, **kwargs: Any) -> A
     merged = method(processor, *args, **kwargs)
     for group, part in zip(("images_kwargs", "videos_kwargs"), _parts(processor), strict=True):
         if isinstance(part, FastPatchMixin):
-            nested = {k: v for k, v in kwargs.get(group, {}).items() if k in INSTANCE_OPTIONS}
-            merged[group] = {**options, **nested, **merged[group]}
+            merged[group] = {**options, **merged[group]}
     return merged
 
 

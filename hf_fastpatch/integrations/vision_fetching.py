@@ -23,10 +23,9 @@ from ..pictures import Picture, Size, size_of
 from ..plan import Frame
 from ..rebinding import Overlay, rebound
 from ..sources.arrays import array_frame, as_image
-from ..sources.differences import is_strict, tell_of_difference
 from ..sources.image_errors import BadImageData, UnreadableImage
 from ..sources.image_files import FileImage, Loader, open_image
-from ..sources.images import to_eight_bits
+from ..sources.images import given_in_eight_bits
 from ..sources.locations import Location
 from ..sources.video_files import Video, streaming
 from ..sources.views import view_of
@@ -112,9 +111,7 @@ def _to_rgb(module: Any, name: str, image: Image.Image) -> _Resizable:
         keeps_tags = not image.traits and image.file_mode != "RGBA"
         return _Resizable(picture, image.file_info if keeps_tags else {})
     image.load()
-    if image.mode.startswith("I;16") and not is_strict():
-        tell_of_difference(name, ["more than 8 bits"], _LIBRARY)
-        image = to_eight_bits(image)
+    image = given_in_eight_bits(name, image, _LIBRARY)
     image = image if image.mode == "RGB" else module.to_rgb(image)
     return _Resizable(image, image.info)
 

@@ -15,7 +15,7 @@ from .frames import Reading, read_frame
 from .options import take_options
 from .overrides import Declined, state_of
 from .planning import Job
-from .settings import layout_of
+from .settings import layout_of, token_of
 
 _PARTS = {"image_processor": "images_kwargs", "video_processor": "videos_kwargs"}
 
@@ -94,7 +94,7 @@ def _records_of_upstream(
     if len(grids) != len(inputs):
         return [Record(size, None, None, None, *how) for size in sizes]
     patch = layout_of(part._family, part, kwargs).patch
-    side = {**vars(part), **kwargs}.get(part._family.token_side) or 1
+    _, side = token_of(part._family, part, kwargs)
     return [
         Record(size, (h * patch, w * patch), (t, h, w), t * h * w // side**2, *how)
         for size, (t, h, w) in zip(sizes, grids, strict=True)

@@ -18,9 +18,9 @@ from ..sources.differences import is_strict, tell_of_difference
 from ..sources.image_files import FileImage
 from ..sources.images import (
     every_alpha_and_value,
+    given_in_eight_bits,
     has_transparency,
     on_white,
-    to_eight_bits,
     white_blend,
 )
 from . import upstream
@@ -139,13 +139,6 @@ def _load_pillow(name: str, image: Image.Image) -> None:
         ) from error
 
 
-def _in_eight_bits(name: str, image: Image.Image) -> Image.Image:
-    if not image.mode.startswith("I;16") or is_strict():
-        return image
-    tell_of_difference(name, ["more than 8 bits"], "transformers")
-    return to_eight_bits(image)
-
-
 def _pillow_to_rgb(image: Image.Image, reading: Reading) -> Picture:
     if not has_transparency(image):
         return image.convert("RGB")
@@ -164,7 +157,7 @@ def _read_pillow(name: str, image: Image.Image, reading: Reading) -> Frame:
     keyed = "transparency" in image.info and reading.convert_rgb and not reading.video
     if image.mode == "RGB" and not keyed:
         return Frame(name, size, lambda: image)
-    image, converts = _in_eight_bits(name, image), reading.convert_rgb
+    image, converts = given_in_eight_bits(name, image, "transformers"), reading.convert_rgb
     if converts and reading.video and len(image.getbands()) == 3:  # upstream takes these for RGB
         if is_strict():
             converts = False
@@ -210,7 +203,7 @@ def digestible(name: str, picture: Any, divisor: float | None) -> Any:
     """An image in a form that upstream's own code reads rightly."""
     if isinstance(picture, Image.Image):
         picture.load()
-        picture = _in_eight_bits(name, picture)
+        picture = given_in_eight_bits(name, picture, "transformers")
     elif isinstance(picture, np.ndarray) and min(picture.strides, default=0) < 0:
         picture = picture.copy()
     if divisor and getattr(picture, "dtype", np.uint8) in (np.uint8, torch.uint8):

@@ -93,7 +93,6 @@ class ImageMixin(FastPatchMixin):
     def _for_upstream(
         self, inputs: list[Any], options: Options, kwargs: dict[str, Any], scope: ExitStack
     ) -> tuple[list[Any], dict[str, Any]]:
-        named = enumerate(inputs)
-        return [
-            digestible(f"image {i}", image, options.input_divisor) for i, image in named
-        ], kwargs
+        divisor = options.input_divisor
+        images = [digestible(f"image {i}", image, divisor) for i, image in enumerate(inputs)]
+        return images, kwargs

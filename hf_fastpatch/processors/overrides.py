@@ -4,6 +4,7 @@ import functools
 import sys
 from typing import Any
 
+from .publishing import is_our_own
 from .upstream import Twins
 
 # The beginnings of names that have no part in a call.
@@ -78,7 +79,7 @@ class ClassState:
         self._override: tuple[str, bool] | None = None
         for owner, name in foreign:
             if name in self._steps or (name == "preprocess" and owner in upstream.__mro__):
-                patched = owner in upstream.__mro__ or "_upstream" in vars(owner)
+                patched = owner in upstream.__mro__ or is_our_own(owner)
                 self._override = self._override or (f"{owner.__name__} overrides {name}", patched)
 
         self.has_own_loader = "fetch_images" in beneath or any(

@@ -49,6 +49,12 @@ def layout_of(family: Family, processor: Any, arguments: dict[str, Any]) -> Layo
     return Layout(patch, merge, temporal, family.channels_last)
 
 
+def token_of(family: Family, processor: Any, arguments: dict[str, Any]) -> tuple[int, int]:
+    """A token's depth and its side, in patches."""
+    depth, side = family.token_depth, family.token_side
+    return _number(processor, arguments, depth), _number(processor, arguments, side)
+
+
 def _steps(state: ClassState, arguments: dict[str, Any]) -> TorchSteps | PillowSteps:
     scale = arguments["rescale_factor"] if arguments["do_rescale"] else None
     if not arguments["do_normalize"]:
@@ -83,15 +89,12 @@ def resolve(processor: Any, state: ClassState, kwargs: dict[str, Any]) -> Settin
     family, arguments = processor._family, {**heard.arguments, **heard.preparation}
     try:
         layout, steps = layout_of(family, processor, arguments), _steps(state, arguments)
-        depth, side = (
-            _number(processor, arguments, n) for n in (family.token_depth, family.token_side)
-        )
         return Settings(
             state,
             family,
             heard,
             layout,
-            (depth, side),
+            token_of(family, processor, arguments),
             steps,
             bool(arguments["do_resize"]),
             bool(arguments["do_convert_rgb"]),

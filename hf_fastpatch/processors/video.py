@@ -33,8 +33,10 @@ def _frames(index: int, video: list[Any], reading: Reading) -> list[Frame]:
 
 def _stand_in(video: Any, frames: list[Frame] | None) -> Any:
     """What upstream would take a video's default metadata from. Of files it knows no size."""
-    if frames is None or isinstance(video, FrameFiles):
-        return [""] * len(frames or "?")
+    if frames is None:
+        return [""]
+    if isinstance(video, FrameFiles):
+        return [""] * len(frames)
     return np.broadcast_to(np.uint8(0), (len(frames), 3, *frames[0].size))
 
 

@@ -128,10 +128,10 @@ class FileImage(Image.Image):
         self._tell_if_upstream_differs(picture)
         return picture
 
-    def frame(self, name: str | None = None, files: int = 1) -> Frame:
+    def frame(self, name: str, files: int) -> Frame:
         """`files` is the number of them in the call."""
         load = partial(self.decode, min(files, torch.get_num_threads()))
-        return Frame(name or self.name, (self.height, self.width), load, slow_to_load=True)
+        return Frame(name, (self.height, self.width), load, slow_to_load=True)
 
     def load(self) -> Any:
         if self.pending:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..pictures import Pixels, Stored
+from .differences import is_strict, tell_of_difference
 from .views import view_of
 
 _SCANNED_AT_ONCE = 1 << 18  # pixels
@@ -21,6 +22,14 @@ def to_eight_bits(image: Image.Image) -> Image.Image:
     if (clear := image.info.get("transparency")) is not None:
         grey.putalpha(Image.fromarray((samples != clear) * np.uint8(255)))
     return grey
+
+
+def given_in_eight_bits(name: str, image: Image.Image, upstream: str) -> Image.Image:
+    """A user's own Pillow image, which differs on purpose only if it has 16 bits."""
+    if not image.mode.startswith("I;16") or is_strict():
+        return image
+    tell_of_difference(name, ["more than 8 bits"], upstream)
+    return to_eight_bits(image)
 
 
 def has_transparency(image: Image.Image) -> bool:

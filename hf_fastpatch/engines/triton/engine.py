@@ -18,9 +18,8 @@ from ..values import ELEMENTS, kernel_values
 from . import kernel
 from .staging import Staging, upload
 
-_MOST_FRAMES = (
-    128  # in one launch, so that the device starts on a long video while the host goes on
-)
+# In one launch, so that the device starts on a long video while the host goes on.
+_MOST_FRAMES = 128
 _FLOAT_COPY_BYTES = 512 << 20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
