@@ -27,6 +27,7 @@ class Stored:
     # With a blend table the pixels have alpha too, and a value becomes blend[alpha, value].
     blend: NDArray[np.uint8] | None = None
     divisor: float = 0  # if not 0, the picture is float32: each byte divided by this
+    cpu_exact: bool = False  # on any device, the division must round as the CPU's does
 
 
 Picture: TypeAlias = Pixels | Stored
