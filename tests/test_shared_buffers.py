@@ -3,6 +3,7 @@
 Batch n is full of the number n. This file imports no transformers, so that workers spawn quickly.
 """
 
+import io
 import os
 import signal
 import sys
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.multiprocessing as multiprocessing
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from hf_fastpatch.engines import shared_buffers
 from hf_fastpatch.engines.buffers import allocate
@@ -87,6 +88,38 @@ def test_views_kept_for_epochs_of_a_persistent_worker(keep):
             kept += [(keep(batch), number)] * (number % 5 == 4)
     assert_reused(seen)
     assert all(holds(values, number) for values, number in kept)
+
+
+class Slices(IterableDataset):
+    def __iter__(self):
+        for number in range(8):
+            yield from make(number).chunk(16)
+
+
+def storages(tensors):
+    return len({tensor.untyped_storage().data_ptr() for tensor in tensors})
+
+
+def test_slices_sent_one_by_one_share_a_storage_and_a_descriptor():
+    before = len(os.listdir("/proc/self/fd"))
+    kept = list(DataLoader(Slices(), None, num_workers=1, multiprocessing_context="fork"))
+    assert all(holds(values, index // 16) for index, values in enumerate(kept))
+    assert buffer_of(kept[-1]) and storages(kept) == 8
+    assert len(os.listdir("/proc/self/fd")) < before + 8 + 16
+    torch.save(kept[-16:], file := io.BytesIO())
+    assert file.tell() < 1.1 * sum(values.nbytes for values in kept[-16:])
+
+
+def test_slices_passed_on_to_a_third_process_share_a_storage():
+    inbox, verdict = fork.SimpleQueue(), fork.SimpleQueue()
+    fork.Process(
+        target=lambda: verdict.put(storages(list(iter(inbox.get, None)))), daemon=True
+    ).start()
+    for batch in batches(8):
+        for values in batch.chunk(4):
+            inbox.put(values)
+    inbox.put(None)
+    assert verdict.get() == 8
 
 
 def test_outputs_that_the_worker_keeps():

@@ -10,6 +10,7 @@ import mmap
 import os
 import sys
 import threading
+import uuid
 import weakref
 from contextlib import ExitStack
 from multiprocessing import reduction
@@ -17,12 +18,22 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch.multiprocessing import get_sharing_strategy
-from torch.multiprocessing.reductions import reduce_storage
+from torch.multiprocessing.reductions import (
+    StorageWeakRef,
+    fd_id,
+    reduce_storage,
+    shared_cache,
+    storage_from_cache,
+)
 
 POOL_BYTES = 1 << 30
 POOL_BUFFERS = 32
-# On each of our storages: its lease's descriptor, or None if it has no lease of its own.
-_MARK = "_hf_fastpatch_lease"
+_MARK = "_hf_fastpatch_mark"  # an attribute of each of our storages
+
+
+class _Mark(NamedTuple):
+    token: bytes  # names one output in every process that it reaches
+    descriptor: int | None  # its lease's, if it has a lease of its own
 
 
 class Lease(NamedTuple):
@@ -100,31 +111,36 @@ def lease(size: int) -> Lease | None:
 def watch(output: torch.Tensor, lease: Lease | None) -> None:
     """In a worker, have the output sent as its lease; without one, notice that it is sent."""
     if hasattr(os, "memfd_create") and torch.utils.data.get_worker_info():
-        _mark(output.untyped_storage(), lease.descriptor if lease else None)
+        _mark(output.untyped_storage(), uuid.uuid4().bytes, lease.descriptor if lease else None)
 
 
-def _mark(storage: torch.UntypedStorage, descriptor: int | None) -> None:
-    setattr(storage, _MARK, descriptor)
+def _mark(storage: torch.UntypedStorage, token: bytes, descriptor: int | None) -> None:
+    setattr(storage, _MARK, _Mark(token, descriptor))
     reduction.ForkingPickler.register(torch.UntypedStorage, _send)
 
 
 def _send(storage: torch.UntypedStorage) -> Any:
     if not hasattr(storage, _MARK) or get_sharing_strategy() != "file_descriptor":
         return reduce_storage(storage)
-    descriptor = getattr(storage, _MARK)
+    token, descriptor = getattr(storage, _MARK)
     if descriptor is None or storage.is_shared():
         _pool.wanted |= torch.utils.data.get_worker_info() is not None
         descriptor, _ = storage._share_fd_cpu_()  # copies, unless it was received
-    return _receive, (reduction.DupFd(descriptor), storage.nbytes())
+    return _receive, (reduction.DupFd(descriptor), storage.nbytes(), token)
 
 
-def _receive(handle: Any, size: int) -> torch.UntypedStorage:
-    # torch's own receiver remembers storages by their file. It would answer a reused buffer with
-    # an earlier batch, if that had since been moved to other memory and so had given up its lock.
+def _receive(handle: Any, size: int, token: bytes) -> torch.UntypedStorage:
+    """Views of one output get one storage, and so one descriptor, however they arrive."""
     descriptor = handle.detach()
     try:
-        storage = torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)  # type: ignore[attr-defined]
+        # torch's own receiver goes by the file alone. It would answer a reused buffer with an
+        # earlier batch, if that had since been moved to other memory and so had given up its lock.
+        key = token, fd_id(descriptor)
+        storage: torch.UntypedStorage | None = storage_from_cache(torch.UntypedStorage, key)
+        if storage is None:
+            storage = torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)  # type: ignore[attr-defined]
+            _mark(storage, token, None)
+            shared_cache[key] = StorageWeakRef(storage)
+        return storage
     finally:
         os.close(descriptor)
-    _mark(storage, None)
-    return storage
