@@ -1,18 +1,39 @@
 """What happens once in a process: the checks before a first use, and warnings."""
 
+# Handlers run before a fork in the reverse order of their registration. These two take locks that
+# a first use needs, so they have to be registered before ours.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
 import threading
 import warnings
 from collections.abc import Hashable
+from contextlib import suppress
 
 # First uses import modules and fill caches. A child that is forked in the middle of one would
 # inherit locks that nobody releases, so a fork waits for this lock.
 first_use = threading.RLock()
+# A library that registers its handler after ours may by then hold a lock that the first use needs.
+_LONGEST_FORK_WAIT = 30.0  # seconds
+
+
+def _release_in_parent() -> None:
+    with suppress(RuntimeError):  # the wait ran out
+        first_use.release()
+
+
+def _release_in_child() -> None:
+    try:
+        first_use.release()
+    except RuntimeError:  # its owner is a thread that only the parent has
+        first_use._at_fork_reinit()  # type: ignore[attr-defined]
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=first_use.acquire,
-        after_in_parent=first_use.release,
-        after_in_child=first_use.release,
+        before=lambda: first_use.acquire(timeout=_LONGEST_FORK_WAIT),
+        after_in_parent=_release_in_parent,
+        after_in_child=_release_in_child,
     )
 
 _said: set[Hashable] = set()

@@ -59,6 +59,59 @@ def test_first_calls_import_nothing_unless_a_fork_would_wait_for_them(tmp_path):
     run_python(code, tmp_path, cwd=ROOT / "tests")
 
 
+FORK_DURING_A_FIRST_USE = """
+    import faulthandler, os, sys, threading
+    from hf_fastpatch import once
+
+    faulthandler.dump_traceback_later(120, exit=True)
+    {prepare}
+    started, forking, finished = threading.Event(), threading.Event(), threading.Event()
+
+    def first_call():
+        with once.first_use:
+            started.set()
+            forking.wait()
+            {work}
+            finished.set()
+
+    class Announcing:
+        def __getattr__(self, name):
+            forking.set()
+            return getattr(lock, name)
+
+    (thread := threading.Thread(target=first_call)).start()
+    started.wait()
+    lock, once.first_use = once.first_use, Announcing()
+    if (child := os.fork()) == 0:
+        os._exit(not (finished.is_set() == {waits} and lock.acquire(blocking=False)))
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0 and lock.acquire(blocking=False)
+"""
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("module", "work"),
+    [
+        ("logging", "logging.getLogger('new')"),
+        ("concurrent.futures.thread", "concurrent.futures.ThreadPoolExecutor().submit(int)"),
+    ],
+)
+def test_a_fork_waits_for_a_first_use_that_needs_a_module_imported_after_us(module, work):
+    code = FORK_DURING_A_FIRST_USE.format(prepare=f"import {module}", work=work, waits=True)
+    assert not run_python(code).stderr.count("Exception ignored")
+
+
+@linux_only
+def test_a_later_librarys_lock_cannot_deadlock_a_fork():
+    prepare = (
+        "once._LONGEST_FORK_WAIT, theirs = 0.01, threading.Lock(); "
+        "os.register_at_fork(before=theirs.acquire, after_in_parent=theirs.release)"
+    )
+    code = FORK_DURING_A_FIRST_USE.format(prepare=prepare, work="theirs.acquire()", waits=False)
+    assert not run_python(code).stderr.count("Exception ignored")
+
+
 def test_a_failed_threaded_call_frees_its_output_at_once(tmp_path, monkeypatch):
     picture(600, 600).save(good := tmp_path / "good.jpg")
     (bad := tmp_path / "bad.jpg").write_bytes(good.read_bytes()[:9000])
