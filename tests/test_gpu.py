@@ -32,10 +32,13 @@ from torchvision.transforms.v2.functional import _geometry
 
 pytest.importorskip("triton")
 
-from hf_fastpatch.engines import choice
+from hf_fastpatch.engines import choice, selfcheck
+from hf_fastpatch.engines.engine import Arithmetic, forced
 from hf_fastpatch.engines.triton import engine as gpu
 from hf_fastpatch.engines.triton import staging
+from hf_fastpatch.pictures import Stored
 from hf_fastpatch.processors.options import Options
+from hf_fastpatch.sources.arrays import plain
 from hf_fastpatch.taps import integer_taps
 
 CUDA = torch.cuda.is_available()
@@ -157,10 +160,10 @@ def failing_checks(monkeypatch):
     """A list of errors, of which each self-check of the Triton engine raises the first."""
     errors, passes = [], choice.passes
 
-    def check(engine, arithmetic):
+    def check(engine, *args):
         if errors and isinstance(engine, gpu.TritonEngine):
             raise errors.pop(0)
-        return passes(engine, arithmetic)
+        return passes(engine, *args)
 
     monkeypatch.setattr(choice, "passes", check)
     monkeypatch.setattr(choice, "_choose", cache(choice._choose.__wrapped__))
@@ -189,6 +192,101 @@ def test_triton_comes_back_after_a_passing_error(failing_checks, launches, cpu_e
     launches.clear()
     call()
     assert len(launches) == 1
+
+
+def plan_for(images, cpu_exact=True, dtype=torch.float32, **kwargs):
+    plan = ours(config=SMALL)._decide(images, Options(), {"device": DEVICE, **kwargs}).plan
+    plan.cpu_exact, plan.output_dtype = cpu_exact, dtype
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("cpu_exact", "source", "dtype"),
+    [
+        (True, np.uint8, torch.float32),
+        (False, np.uint8, torch.bfloat16),
+        (False, np.float32, torch.float16),
+    ],
+)
+def test_a_call_launches_only_variants_that_were_checked(
+    failing_checks, monkeypatch, cpu_exact, source, dtype
+):
+    if not CUDA and not cpu_exact:
+        monkeypatch.setattr(_geometry, "_do_native_uint8_resize_on_cpu", lambda _: False)
+    variants, launch = set(), gpu._launch
+
+    def watched(plan, out, sources, mode):
+        variants.add((mode, out.dtype, plan.layout))
+        launch(plan, out, sources, mode)
+
+    monkeypatch.setattr(gpu, "_launch", watched)
+    images = [noise(*size, 3).astype(source) for size in [(28, 56), (30, 50)]]
+    for merge in (1, 2):
+        plan = plan_for(images, cpu_exact, dtype, merge_size=merge)
+        assert choice.choose(plan).name == "triton"
+        checked = variants.copy()
+        variants.clear()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(gpu, "_MOST_FRAMES", 1)
+            gpu.TritonEngine().write(plan, torch.empty(plan.shape, dtype=dtype, device=DEVICE))
+        assert len(variants) == (2 if source == np.uint8 else 1) and variants <= checked
+
+
+@pytest.mark.parametrize("mode", [gpu.kernel.BYTES.value, gpu.kernel.RESIZE_BYTES.value])
+def test_a_variant_that_does_not_compile_costs_only_speed(failing_checks, monkeypatch, mode):
+    launch = gpu._launch
+
+    def compile_and_launch(plan, out, sources, launched):
+        if (launched, plan.layout.patch) == (mode, 14):
+            raise RuntimeError("ptxas failed")
+        launch(plan, out, sources, launched)
+
+    monkeypatch.setattr(gpu, "_launch", compile_and_launch)
+    monkeypatch.setattr(gpu, "_MOST_FRAMES", 9)
+    images = [picture(28, 56)] * 9 + [picture()]
+    with pytest.warns(UserWarning, match="ptxas failed"):
+        actual = ours(config=SMALL)(images, device=DEVICE, cpu_exact=True)["pixel_values"]
+    assert torch.equal(actual.cpu(), upstream(config=SMALL)(images)["pixel_values"])
+
+
+@pytest.mark.parametrize(("capability", "name"), [((7, 5), "native"), ((8, 0), "triton")])
+def test_cpu_exact_on_an_older_gpu_goes_to_the_cpu(failing_checks, monkeypatch, capability, name):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(choice, "passes", lambda *_: True)
+    plan = plan_for([picture()])
+    work = Arithmetic(plan.steps, torch.uint8, torch.float32, torch.device("cuda"), True, True)
+    chosen = choice._choose(work, forced(), plan.layout)
+    assert (chosen.name, chosen.provisional) == (name, False)
+    assert chosen.on_cpu == ("sm_80" in str(chosen.reason)) == (name == "native")
+
+
+def test_cpu_exact_divides_bytes_as_the_cpu_does(monkeypatch):
+    if not CUDA:
+        divide = torch.Tensor.__truediv__
+
+        def as_on_cuda(a, b):
+            return divide(a, b) if torch.is_tensor(b) else a * float(np.float32(1) / np.float32(b))
+
+        monkeypatch.setattr(torch.Tensor, "__truediv__", as_on_cuda)
+    every_byte = np.resize(np.arange(256, dtype=np.uint8), (3, 16, 16))
+    resident = torch.from_numpy(every_byte).to(DEVICE)
+    for cpu_exact in (True, False):
+        divided = plain(Stored(resident, divisor=255, cpu_exact=cpu_exact)).cpu().numpy()
+        assert np.array_equal(divided, every_byte / np.float32(255)) == cpu_exact
+
+
+@pytest.mark.parametrize(("cpu_exact", "homes"), [(True, ["meta", "cpu"]), (False, ["meta"] * 2)])
+def test_the_self_check_divides_bytes_on_the_device(monkeypatch, cpu_exact, homes):
+    plan, divided = plan_for([picture()]), []
+    engine = SimpleNamespace(write=lambda plan, _: divided.append(plan.clips[-1].frames[0].load()))
+    monkeypatch.setattr(selfcheck, "PortableEngine", lambda: engine)
+    monkeypatch.setattr(selfcheck, "same_bytes", lambda *_: True)
+    floats = torch.float32, torch.float32
+    selfcheck.passes(
+        engine, Arithmetic(plan.steps, *floats, torch.device("meta"), cpu_exact, False)
+    )
+    assert [stored.pixels.device.type for stored in divided] == homes
+    assert {(stored.divisor, stored.cpu_exact) for stored in divided} == {(255, cpu_exact)}
 
 
 def test_staged_frames_are_let_go_as_their_kernels_are_queued(monkeypatch):
@@ -258,6 +356,7 @@ def test_the_kernel_compiles_for_an_h100():
         from triton.compiler import ASTSource
         from hf_fastpatch.engines.triton import kernel as k
 
+        assert [p.name for p in k.write_tiles.params if p.do_not_specialize_on_alignment] == ["out"]
         cases = [(0, "uint8", "u8"), (1, "float32", "i32"), (2, "bfloat16", "i16")]
         cases += [(3, "float32", "i32"), (3, "float16", "i16"), (3, "bfloat16", "i16")]
         for mode, element, stored in cases:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ..once import first_use, say_once
-from ..plan import CPU, Plan
+from ..plan import CPU, Layout, Plan
 from ..taps import RADIUS
 from .engine import Arithmetic, Engine, Forced, forced
 from .native import core
@@ -22,8 +22,9 @@ from .values import ELEMENTS
 
 _KERNEL_INPUTS = (torch.uint8, torch.float32)
 _LARGEST_LAYOUT_FACTOR = 1024
+_OLDEST_FOR_CPU_EXACT = 8, 0  # the integer resize does not compile for an older GPU
 _FORCED_PORTABLE = "HF_FASTPATCH_ENGINE=portable"
-_provisional_calls: Counter[tuple[Arithmetic, Forced, bool]] = Counter()
+_provisional_calls: Counter[tuple[Arithmetic, Forced, Layout | None]] = Counter()
 
 
 class Choice(NamedTuple):
@@ -45,7 +46,7 @@ def _triton() -> ModuleType | str:
     try:
         with first_use:
             return import_module(".triton.engine", __package__)
-    except ImportError as error:
+    except Exception as error:  # a release that is too old raises other types than ImportError
         return str(error)
 
 
@@ -80,28 +81,34 @@ def _choose_on_cpu(arithmetic: Arithmetic, wanted: Forced) -> Choice:
     return _failed_self_check("native", f"against this build of {steps.library}")
 
 
-def _choose_on_gpu(arithmetic: Arithmetic, wanted: Forced, plain_layout: bool) -> Choice:
+def _is_too_old(device: torch.device) -> bool:
+    return device != CPU and torch.cuda.get_device_capability(device) < _OLDEST_FOR_CPU_EXACT
+
+
+def _choose_on_gpu(arithmetic: Arithmetic, wanted: Forced, layout: Layout | None) -> Choice:
     if wanted.engine == "portable":
         return _portable(_FORCED_PORTABLE)
     if arithmetic.device.type not in ("cuda", "cpu"):  # the CPU only under Triton's interpreter
         return _portable(f"there is no kernel for the {arithmetic.device.type} device")
     triton = _triton()
     if isinstance(triton, str):
-        reason = f"Triton is missing ({triton})"
-        if wanted.engine == "triton":
-            raise ValueError(f"HF_FASTPATCH_ENGINE=triton, but {reason}")
-        return _portable(reason)
+        return _portable(f"Triton is missing ({triton})")
     if beyond := _beyond_kernels(arithmetic):
         return _portable(beyond)
-    if not plain_layout:
+    if layout is None:
         return _portable("the Triton engine lacks this model's patch layout")
     if arithmetic.steps.library == "pillow":
         return _portable("the Triton engine has no Pillow arithmetic")
     if arithmetic.cpu_exact and arithmetic.resizes and arithmetic.input_dtype == torch.float32:
         return _portable("only the CPU has the CPU's float resize")
-    engine = triton.TritonEngine()
+    engine, checks = triton.TritonEngine(), [arithmetic]
     try:
-        if passes(engine, arithmetic):
+        if arithmetic.cpu_exact and arithmetic.resizes:
+            if _is_too_old(arithmetic.device):
+                return _portable("the Triton engine's cpu_exact resize needs sm_80 or newer")
+            # A launch in which no frame needs resizing takes another variant of the kernel.
+            checks.append(arithmetic._replace(resizes=False))
+        if all(passes(engine, check, layout) for check in checks):
             return Choice(engine, "triton")
     except Exception as error:  # no free memory, an older GPU, or an image that has no C compiler
         reason = f"the Triton engine's self-check raised {error!r}"
@@ -112,21 +119,26 @@ def _choose_on_gpu(arithmetic: Arithmetic, wanted: Forced, plain_layout: bool) -
 
 
 @lru_cache(maxsize=256)
-def _choose(arithmetic: Arithmetic, wanted: Forced, plain_layout: bool, attempt: int = 0) -> Choice:
+def _choose(
+    arithmetic: Arithmetic, wanted: Forced, layout: Layout | None, attempt: int = 0
+) -> Choice:
     """Each `attempt` is remembered apart from the others."""
     interpreted = wanted.engine == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if arithmetic.device == CPU and not interpreted:
         return _choose_on_cpu(arithmetic, wanted)
-    choice = _choose_on_gpu(arithmetic, wanted, plain_layout)
+    choice = _choose_on_gpu(arithmetic, wanted, layout)
     if choice.name == "triton" or not arithmetic.cpu_exact:
         return choice
     on_host = _choose_on_cpu(arithmetic._replace(device=CPU), wanted)
     return on_host._replace(reason=choice.reason, on_cpu=True, provisional=choice.provisional)
 
 
-def _choose_with_retries(arithmetic: Arithmetic, plain_layout: bool) -> Choice:
-    """A plain layout has channels first, and neither a larger canvas nor spare rows."""
-    key = arithmetic, forced(), plain_layout
+def _choose_with_retries(arithmetic: Arithmetic, layout: Layout | None) -> Choice:
+    """`layout` is None unless it has channels first, and neither a larger canvas nor spare rows."""
+    wanted = forced()
+    if arithmetic.device == CPU and wanted.engine != "triton":
+        layout = None  # one check of the native engine serves them all
+    key = arithmetic, wanted, layout
     choice = _choose(*key)
     if choice.provisional:
         # Checks again at calls 2, 3, 5, 9 and so on: soon for a passing error, seldom for another.
@@ -146,5 +158,5 @@ def choose(plan: Plan) -> Choice:
         padded = any(resized != canvas or spare for resized, canvas, spare in geometries)
         dtypes = plan.input_dtype, plan.output_dtype
         arithmetic = Arithmetic(plan.steps, *dtypes, plan.device, plan.cpu_exact, plan.resizes)
-        return _choose_with_retries(arithmetic, not padded and not layout.channels_last)
+        return _choose_with_retries(arithmetic, None if padded or layout.channels_last else layout)
     return _portable(reason)._replace(on_cpu=plan.cpu_exact and plan.device != CPU)

@@ -12,39 +12,57 @@ from .portable.engine import PortableEngine
 from .threads import checking
 from .values import same_bytes
 
-_EVERY_BYTE = np.arange(3 * 256).astype(np.uint8).reshape(3, 16, 16)
+_SMALL_LAYOUT = Layout(2, 2, 1)
 
 
-def _tiny_plan(arithmetic: Arithmetic) -> Plan:
-    steps, input_dtype, output_dtype, device, cpu_exact, resizes = arithmetic
+def _in_whole_blocks(size: Size, resized: Size, block: int) -> tuple[Size, Size]:
+    """Both grow alike, so that each axis still shrinks or stretches."""
+    height, width = (-(-side // block) * block for side in resized)
+    return (size[0] * height // resized[0], size[1] * width // resized[1]), (height, width)
+
+
+def _tiny_plan(arithmetic: Arithmetic, layout: Layout, device: torch.device) -> Plan:
+    """The same pictures, whichever `device` is to compute them."""
+    steps, input_dtype, output_dtype, _, cpu_exact, resizes = arithmetic
     sizes: list[tuple[Size, Size]] = [((16, 16), (16, 16))]
     if resizes:
         sizes += TELLING_PILLOW_SIZES if steps.library == "pillow" else TELLING_SIZES
-    if resizes and device.type == "cuda":
+    if resizes and arithmetic.device.type == "cuda":
         sizes.append(((70, 67), (36, 68)))  # several of the GPU kernel's tiles each way
     random = np.random.default_rng(0)
-    clips = []
-    for size, resized in sizes:
-        pixels = random.uniform(0, 256, (3, *size))
-        pixels[:, 0, 0] = 1e-40  # a subnormal, which Triton 3.3's division flushes to zero
+    clips: list[Clip] = []
+    for size, resized in (_in_whole_blocks(*pair, layout.block) for pair in sizes):
+        # Two frames differ within a temporal patch, and one alone is repeated.
+        pixels = random.uniform(0, 256, (1 if clips else min(layout.temporal, 2), 3, *size))
+        pixels[..., 0, 0] = 1e-40  # a subnormal, which Triton 3.3's division flushes to zero
         typed = pixels.astype(np.uint8 if input_dtype == torch.uint8 else np.float32)
-        clips.append(Clip([array_frame("self-check", typed)], Geometry(resized, resized)))
+        frames = [array_frame("self-check", frame) for frame in typed]
+        clips.append(Clip(frames, Geometry(resized, resized)))
     if input_dtype == torch.float32:
-        divided = Stored(torch.from_numpy(_EVERY_BYTE), divisor=255)
-        frame = Frame("self-check", (16, 16), lambda: divided, dtype=torch.float32)
+        size = clips[0].size
+        every_byte = torch.from_numpy(np.resize(np.arange(256, dtype=np.uint8), (3, *size)))
+        divided = Stored(every_byte.to(device), divisor=255, cpu_exact=cpu_exact)
+        frame = Frame("self-check", size, lambda: divided, dtype=torch.float32, device=device)
         clips.append(Clip([frame], clips[0].geometry))
-    return Plan(clips, Layout(2, 2, 1), steps, output_dtype, device, cpu_exact)
+    return Plan(clips, layout, steps, output_dtype, device, cpu_exact)
 
 
-def passes(engine: Engine, arithmetic: Arithmetic) -> bool:
+def _written(
+    engine: Engine, arithmetic: Arithmetic, layout: Layout, device: torch.device
+) -> torch.Tensor:
+    plan = _tiny_plan(arithmetic, layout, device)
+    out = torch.empty(plan.shape, dtype=plan.output_dtype, device=device)
+    engine.write(plan, out)
+    return out
+
+
+def passes(engine: Engine, arithmetic: Arithmetic, layout: Layout = _SMALL_LAYOUT) -> bool:
+    """An engine that compiles a kernel for each layout has to be given the call's own."""
     # Rounding to a 16-bit type would hide most of the differences that matter.
     widened = arithmetic._replace(output_dtype=torch.float32)
-    if arithmetic.output_dtype.itemsize == 2 and not passes(engine, widened):
+    if arithmetic.output_dtype.itemsize == 2 and not passes(engine, widened, layout):
         return False
     with checking():
-        plan = _tiny_plan(arithmetic)
-        actual = torch.empty(plan.shape, dtype=plan.output_dtype, device=plan.device)
-        expected = torch.empty_like(actual, device=CPU if plan.cpu_exact else plan.device)
-        engine.write(plan, actual)
-        PortableEngine().write(plan, expected)
-        return same_bytes(actual, expected)
+        actual = _written(engine, arithmetic, layout, arithmetic.device)
+        home = CPU if arithmetic.cpu_exact else arithmetic.device
+        return same_bytes(actual, _written(PortableEngine(), arithmetic, layout, home))

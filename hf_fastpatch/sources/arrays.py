@@ -61,6 +61,8 @@ def plain(picture: Picture) -> Pixels:
     if not picture.divisor:
         return pixels
     if isinstance(pixels, torch.Tensor):
+        if picture.cpu_exact:  # CUDA would multiply by a Python number's reciprocal
+            return pixels.float() / pixels.new_full((), picture.divisor, dtype=torch.float32)
         return pixels.float() / picture.divisor
     if isinstance(pixels, Image.Image):
         pixels = np.asarray(pixels).transpose(2, 0, 1)

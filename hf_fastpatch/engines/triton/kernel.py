@@ -145,7 +145,8 @@ def _float_bits(value: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     return bits
 
 
-@triton.jit
+# A caller's `out` may start anywhere, and must not need a variant that the self-check has not run.
+@triton.jit(do_not_specialize_on_alignment=["out"])
 def write_tiles(
     table: tl.tensor,
     taps: tl.tensor,
