@@ -6,11 +6,13 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from ..engines.engine import forced
 from ..integrations.checkpoints import Checkpoint
 from .terminal import printable
 
 
 def checkpoint_from(args: argparse.Namespace, default: str = "qwen3-vl") -> Checkpoint:
+    forced()  # a mistake in the environment is one error, and not one for each file
     return Checkpoint(
         args.model or args.preset or default,
         args.revision,

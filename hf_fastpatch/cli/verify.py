@@ -14,6 +14,7 @@ import torch
 import transformers
 from tqdm import tqdm
 
+from ..engines.engine import forced
 from ..integrations.checkpoints import upstream_twin
 from ..integrations.loading import disable
 from ..processors.conformance import same_result
@@ -23,6 +24,7 @@ from .common import checkpoint_from, say
 from .files import Found, Search
 from .terminal import describe
 
+_GENERATED = 16, 3, 1080, 1920
 _TURNS = 3  # for one input; many inputs even out each other's noise in one
 _SAME, _DELIBERATE, _ONLY_OURS = "identical", "different on purpose", "read only by us"
 _DIFFERENT, _FAILED = "DIFFERENT", "FAILED"
@@ -88,16 +90,22 @@ class _Tally:
 
 
 def _verify_generated(ours: Any) -> int:
-    noise = np.random.default_rng(0).integers(0, 256, (16, 3, 1080, 1920), np.uint8)
+    noise = np.random.default_rng(0).integers(0, 256, _GENERATED, np.uint8)
     frames, tally = list(torch.from_numpy(noise)), _Tally(_TURNS)
     actual = _call(ours, frames)
-    say(f"A batch of 16 generated 1080x1920 frames becomes {list(actual['pixel_values'].shape)}")
+    count, _, height, width = _GENERATED
+    shape = list(actual["pixel_values"].shape)
+    say(f"A batch of {count} generated {height}x{width} frames becomes {shape}")
     if not same_result(actual, tally.expected(ours, frames)):
         say(": ".join(_MISMATCH))
         return 1
     del actual
     tally.measure(ours, frames)
     say(*tally.summary())
+    (record, *_), (engine, isa) = explain(ours, frames), forced()
+    if (engine and engine != record.engine) or (isa and not engine and isa != record.isa):
+        say(f"{_FAILED}: {engine or isa} was forced, but the {record.engine} engine ran")
+        return 1
     return 0
 
 

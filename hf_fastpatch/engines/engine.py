@@ -1,7 +1,11 @@
 """What an engine is, and what its fitness for a plan depends on."""
 
 import os
+from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from ..once import first_use
 
 if TYPE_CHECKING:
     import torch
@@ -30,9 +34,39 @@ class Forced(NamedTuple):
     isa: str | None
 
 
-def forced() -> Forced:
-    """What the environment asks for."""
-    engine = os.environ.get("HF_FASTPATCH_ENGINE") or None
+def _require_core(isa: str | None) -> None:
+    core = import_module(".native.core", __package__)
+    if core.MISSING:
+        setting = f"HF_FASTPATCH_ISA={isa}" if isa else "HF_FASTPATCH_ENGINE=native"
+        raise ValueError(f"{setting}, but {core.MISSING}")
+    if isa and isa not in core.INSTRUCTION_SETS:
+        raise ValueError(
+            f"HF_FASTPATCH_ISA={isa} is not available here; "
+            f"choose from {', '.join(core.INSTRUCTION_SETS)}"
+        )
+
+
+def _require_triton() -> None:
+    try:
+        import_module(".triton.kernel", __package__)  # unlike its engine, this needs no torch
+    except Exception as error:  # a release that is too old raises other types than ImportError
+        raise ValueError(f"HF_FASTPATCH_ENGINE=triton, but Triton is missing ({error})") from error
+
+
+@cache
+def _available(engine: str | None, isa: str | None) -> Forced:
     if engine not in (None, "native", "portable", "triton"):
         raise ValueError(f"HF_FASTPATCH_ENGINE={engine} is none of native, portable and triton")
-    return Forced(engine, os.environ.get("HF_FASTPATCH_ISA") or None)
+    if isa or engine == "native":
+        with first_use:
+            _require_core(isa)
+    if engine == "triton":
+        with first_use:
+            _require_triton()
+    return Forced(engine, isa)
+
+
+def forced() -> Forced:
+    """What the environment asks for. It is a ValueError if this installation lacks any of it."""
+    get = os.environ.get
+    return _available(get("HF_FASTPATCH_ENGINE") or None, get("HF_FASTPATCH_ISA") or None)

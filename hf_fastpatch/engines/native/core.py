@@ -24,13 +24,6 @@ def instruction_set(forced: Forced) -> str | None:
     if forced.engine == "portable":
         return None
     if MISSING:
-        if forced.isa or forced.engine == "native":
-            raise ValueError(f"the native engine was forced, but {MISSING}")
         say_once(f"{MISSING}. Until then, slower code gives the same results.")
         return None
-    if forced.isa and forced.isa not in INSTRUCTION_SETS:
-        raise ValueError(
-            f"HF_FASTPATCH_ISA={forced.isa} is not available here; "
-            f"choose from {', '.join(INSTRUCTION_SETS)}"
-        )
     return forced.isa or INSTRUCTION_SETS[0]
