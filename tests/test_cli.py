@@ -1,5 +1,6 @@
 """The command line."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -187,6 +188,42 @@ def test_run_resumes(folder, capsys, monkeypatch):
     assert main(RUN) == 0
     assert "Wrote 1 of 3 to out; 2 already there" in capsys.readouterr().out
     assert before.items() < written().items() and not calls
+
+
+NOT_UTF8 = os.fsdecode("照片".encode("gbk")) if os.name == "posix" else ""
+
+
+@linux_only
+@pytest.mark.parametrize("output", ["out", NOT_UTF8], ids=["plain", "not-utf8"])
+@pytest.mark.parametrize(
+    ("stem", "start"),
+    [(NOT_UTF8, None), ("a" * 239, None), ("a" * 240, "a" * 200), ("照" * 83, "照" * 66)],
+    ids=["not-utf8", "longest-whole", "one-byte-more", "wide-characters"],
+)
+def test_awkward_names(tmp_path, monkeypatch, capsys, output, stem, start):
+    monkeypatch.chdir(tmp_path)
+    Path("in").mkdir()
+    names = [f"{stem}.png", f"{stem}.bmp"]
+    for name in names:
+        picture().save(Path("in", name))
+    run = ["run", "in", "-o", output]
+    assert main(run) == 0
+    if start:
+        digests = [hashlib.sha256(name.encode()).hexdigest() for name in names]
+        names = [f"{start}~{digest[:16]}" for digest in digests]
+    first = written(output)
+    assert set(first) == {f"{name}.safetensors" for name in names}
+    shutil.copy(Path(output, min(first)), "copy")
+    assert_stored("copy", upstream(config=QWEN3)(picture()))
+
+    assert main(run) == 0 and "2 already there" in capsys.readouterr().out
+    monkeypatch.setattr("hf_fastpatch.cli.run.__version__", "another")  # so values are compared
+    assert main(run) == 0 and written(output) == first
+    assert main([*run, "--dtype", "float16"]) == 1
+    assert "2 result(s) of other settings" in capsys.readouterr().err
+
+    assert main(["verify", "in"]) == main(["show", f"in/{stem}.png"]) == 0
+    assert len(list(Path().glob("*.tokens.png"))) == 1
 
 
 def test_run_replaces_nothing_unasked(folder, capsys):

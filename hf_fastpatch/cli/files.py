@@ -1,5 +1,6 @@
 """Finds the images and videos in folders, and accounts for everything else."""
 
+import hashlib
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ _PLUGIN_SUFFIXES = {".heic", ".heif", ".jxl"}
 _DATA_SUFFIXES = {".bufr", ".grib", ".h5", ".hdf", ".pdf"}
 # Taken under any name. TIFF is not, because a camera's raw file passes for its own thumbnail.
 _UNMISTAKABLE = ("AVIF", "GIF", "JPEG", "PNG", "WEBP")
+_LONGEST_NAME, _KEPT_OF_A_LONG_NAME = 255, 200  # bytes
 
 
 class Found(NamedTuple):
@@ -37,6 +39,18 @@ class Found(NamedTuple):
         if not self.path.is_file():
             raise FileNotFoundError("no such file")
         return str(self.path.absolute())
+
+
+def with_ending(path: Path, ending: str) -> Path:
+    """The path with `ending` added. A name that would be too long is cut, and gains a hash."""
+    whole = Path(f"{path}{ending}")
+    # Some file systems count characters, so an earlier release may have written a longer name.
+    if len(os.fsencode(whole.name)) <= _LONGEST_NAME or os.path.lexists(whole):
+        return whole
+    start, digest = path.name, hashlib.sha256(os.fsencode(path.name)).hexdigest()
+    while len(os.fsencode(start)) > _KEPT_OF_A_LONG_NAME:
+        start = start[:-1]
+    return path.with_name(f"{start}~{digest[:16]}{ending}")
 
 
 def _is_typescript(path: Path) -> bool:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from ..engines.values import same_bytes
+from ..sources.names import utf8_name
 
 FORMAT = "hf-fastpatch/1"
 UINT8_FORMAT = "hf-fastpatch-uint8/1"  # its values have another meaning
@@ -29,7 +30,11 @@ class Header(NamedTuple):
 
 def read_header(path: Path) -> Header | None:
     """None unless it is a whole result."""
-    with suppress(KeyError, OSError, SafetensorError), safe_open(path, "pt") as file:
+    with (
+        suppress(KeyError, OSError, SafetensorError),
+        utf8_name(path) as name,
+        safe_open(name, "pt") as file,
+    ):
         metadata = file.metadata() or {}
         if metadata["format"] in (FORMAT, UINT8_FORMAT) and "settings" in metadata:
             is_video = "video" in metadata
@@ -47,7 +52,8 @@ def earlier_results(folder: Path) -> Iterator[tuple[Path, Header]]:
 
 
 def holds(path: Path, tensors: dict[str, torch.Tensor]) -> bool:
-    stored = load_file(path)
+    with utf8_name(path) as name:
+        stored = load_file(name)
     return stored.keys() == tensors.keys() and all(
         same_bytes(stored[key], tensors[key]) for key in tensors
     )
@@ -85,7 +91,8 @@ def write(
 ) -> None:
     partial = scratch / uuid.uuid4().hex
     try:
-        save_file(tensors, partial, metadata)
+        with utf8_name(scratch) as folder:
+            save_file(tensors, Path(folder, partial.name), metadata)
         shutil.copymode(scratch / "empty", partial)  # safetensors ignores the umask
         target.parent.mkdir(parents=True, exist_ok=True)
         partial.replace(target)

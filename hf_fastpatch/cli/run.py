@@ -19,7 +19,7 @@ from ..integrations.checkpoints import Checkpoint, differing_settings, settings_
 from ..sources.differences import is_strict
 from . import results, unnormalised
 from .common import checkpoint_from, complain, say
-from .files import Found, Search
+from .files import Found, Search, with_ending
 from .terminal import describe
 
 _WAY_OUT = "pass --overwrite to replace it, or choose another output folder"
@@ -76,7 +76,7 @@ class _Run:
         return tensors | tables, metadata
 
     def process(self, file: Found, scratch: Path) -> str:
-        target = self._output / f"{file.relative}.safetensors"
+        target = with_ending(self._output / file.relative, ".safetensors")
         with open(file.absolute(), "rb") as source:
             stamp = {**self._stamp, "source": hashlib.file_digest(source, "sha256").hexdigest()}
         earlier = results.read_header(target)

@@ -10,6 +10,7 @@ from ..processors.explaining import explain
 from ..processors.settings import layout_of, token_of
 from ..processors.unpatching import unpatchify
 from .common import checkpoint_from, say
+from .files import with_ending
 
 _GRID_KEYS = ("grid_thw", "grid_hw", "position_ids", "spatial_shapes")
 _GAP, _LINE, _PAPER, _INK = 4, (0, 110, 255, 70), (236, 240, 246), (30, 50, 90)
@@ -40,7 +41,7 @@ def draw_tokens(picture: Image.Image, cell: int) -> Image.Image:
 
 
 def main(args: argparse.Namespace) -> int:
-    output = args.output or Path(f"{args.image.name}.tokens.png")
+    output = args.output or with_ending(Path(args.image.name), ".tokens.png")
     if output.exists() and args.image.exists() and output.samefile(args.image):
         raise ValueError(f"{output} is the image itself; choose another output")
     if args.output and os.path.lexists(output) and not args.overwrite:
