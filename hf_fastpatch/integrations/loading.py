@@ -62,10 +62,32 @@ def _patch_processors(undo: ExitStack) -> None:
     for module, names in AUTO_CLASSES.items():
         undo.callback(when_imported(module, partial(register_with, *names)))
     undo.callback(when_imported("qwen_vl_utils", _patch_qwen_vl_utils))
+    for package in ("multiprocessing", "multiprocess"):  # the second is the one that datasets uses
+        undo.callback(when_imported(f"{package}.process", _bequeath))
 
 
 def _patch_pillow(undo: ExitStack) -> None:
     undo.callback(when_imported("PIL.Image", patch_pillow))
+
+
+class _Inheritance:
+    """Travels with a process that is started by spawn or forkserver, and switches us on there."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (list(_switched_on),)
+
+
+def _inherit(names: list[str]) -> _Inheritance:
+    if names:
+        enable(pillow="pillow" in names)
+    return _Inheritance()
+
+
+def _bequeath(process: ModuleType) -> Undo:
+    """A new process is given a copy of its parent's `_config`, before its target."""
+    config = process.current_process()._config
+    config["hf_fastpatch"] = _Inheritance()
+    return partial(config.pop, "hf_fastpatch", None)
 
 
 def _switch_off(name: str) -> None:
