@@ -13,6 +13,8 @@ from .pictures import Picture, Pixels, Size
 CPU = torch.device("cpu")
 # 128 GiB of float32; 768 frames of 4K video at full size are 19 billion values.
 MAX_OUTPUT_VALUES = 2**35
+# In one video, once sampled. That is nearly ten hours at 30 frames a second.
+MAX_FRAMES = 2**20
 
 
 @dataclass(slots=True)

@@ -3,7 +3,6 @@
 That inherits its rules and reads its settings live, and other callers see no change.
 """
 
-import builtins
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -29,13 +28,3 @@ def rebound(function: Callable[..., Any], /, **names: Any) -> Callable[..., Any]
     copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
-
-
-def reimporting(function: Callable[..., Any], module: str, /, **names: Any) -> Callable[..., Any]:
-    """A copy of `function` in whose body `from module import ...` finds `names`."""
-
-    def import_module(name: str, *args: Any, **kwargs: Any) -> Any:
-        found = builtins.__import__(name, *args, **kwargs)
-        return Overlay(found, **names) if getattr(found, "__name__", None) == module else found
-
-    return rebound(function, __builtins__={**vars(builtins), "__import__": import_module})

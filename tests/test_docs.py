@@ -62,3 +62,13 @@ def test_links(page):
 
 def test_the_list_of_models_is_current():
     assert f"-->\n{models_table()}\n<!--" in (ROOT / "docs" / "models.md").read_text("utf-8")
+
+
+def test_no_text_installs_the_package_by_its_name():
+    """A project of that name on PyPI would not be ours."""
+    folders = ("docs", "hf_fastpatch", "model_cards", "scripts")
+    texts = [path for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    for path in [*ROOT.glob("*.*"), *texts]:
+        if path.suffix in (".md", ".py", ".sh", ".toml"):
+            text = path.read_text("utf-8")
+            assert not re.search(r"pip install\W+hf.fastpatch|hf-fastpatch\[", text), path

@@ -39,7 +39,6 @@ GOOD = picture(56, 56)
     [
         ([GOOD, picture(45, 70)], {"do_resize": False}, "image 1 is 45x70.*multiples of 28"),
         ([], {}, "images is empty"),
-        ([[], []], {}, "images is empty"),
         ([GOOD, Image.new("RGB", (0, 9))], {}, "image 1 is 9x0.*no pixels"),
         ([GOOD, noise(0, 9, 3)], {}, "image 1 is 0x9.*no pixels"),
         ([GOOD, picture(5, 1005)], {}, "image 1 is 5x1005.*aspect ratio.*crop or pad"),
@@ -175,3 +174,11 @@ def test_an_older_transformers_gets_a_clear_message():
             with pytest.raises(ImportError, match="needs transformers 4.57 or later, and 4.51.3"):
                 getattr(hf_fastpatch, name)
     """)
+
+
+def test_frames_that_are_sampled_already():
+    frames, processor = noise(4, 64, 96, 3), ours(Video3)
+    metadata = [{"total_num_frames": 100, "fps": 25, "frames_indices": [0, 33, 66, 99]}]
+    with pytest.raises(IndexError, match=r"has 4 frames.*says 100.*do_sample_frames=False"):
+        processor([frames], video_metadata=metadata)
+    assert_parity([frames], cls=Video3, video_metadata=metadata, do_sample_frames=False)

@@ -194,3 +194,54 @@ def test_a_class_that_needs_code_of_its_own_stays_upstreams(tmp_path):
         loaded = transformers.AutoImageProcessor.from_pretrained(tmp_path)
     assert type(loaded).__module__.startswith("transformers.")
     assert not explain(loaded)[0].ours
+
+
+def outcome(cls, config, inputs, **kwargs):
+    try:
+        return cls(**config)(inputs, return_tensors="pt", **kwargs)
+    except Exception as error:
+        return error
+
+
+def assert_same_outcome(cls, inputs, config=None, **kwargs):
+    config = small(cls) | (config or {})
+    actual, expected = (outcome(c, config, inputs, **kwargs) for c in (cls, cls._upstream))
+    if isinstance(expected, Exception):
+        assert isinstance(actual, type(expected)), (actual, expected)
+    else:
+        assert not isinstance(actual, Exception), actual
+        assert_same(actual, expected)
+    return actual
+
+
+@every_class
+@pytest.mark.parametrize("name", ["temporal_patch_size", "merge_size", "pooling_kernel_size"])
+def test_another_number_after_an_ordinary_call(cls, name):
+    inputs = noise(6, 201, 130, 3) if cls._family.is_video else picture(201, 130)
+    assert_same_outcome(cls, inputs)
+    for value in (1, 2, 3) if getattr(cls(), name, None) else ():
+        assert_same_outcome(cls, inputs, {name: value})
+        if name in upstream.declared_keywords(cls):
+            assert_same_outcome(cls, inputs, **{name: value})
+
+
+@every_class
+def test_the_sizes_that_upstream_takes_without_resizing(cls):
+    patch = cls().patch_size
+    for size in [(6 * patch, 12 * patch), (5 * patch, 7 * patch), (6 * patch + 3, 6 * patch)]:
+        inputs = noise(2, *size, 3) if cls._family.is_video else picture(*size)
+        actual = assert_same_outcome(cls, inputs, do_resize=False)
+        assert not isinstance(actual, Exception) or "multiples of" in str(actual)
+
+
+@pytest.mark.parametrize(
+    "cls", [c for c in CLASSES if c.__name__.startswith("Glm") and c._family.is_video]
+)
+@pytest.mark.parametrize("do_resize", [True, False])
+def test_a_clip_so_short_that_no_frame_is_sampled(cls, do_resize):
+    clip, metadata = noise(1, 56, 56, 3), [{"total_num_frames": 1, "fps": 30, "duration": 1 / 30}]
+    call = {"video_metadata": metadata, "do_resize": do_resize}
+    actual = assert_same_outcome(cls, clip, do_sample_frames=True, **call)
+    if isinstance(actual, Exception):
+        assert "do_sample_frames=False" in str(actual)
+        assert cls()(clip, do_sample_frames=False, **call)["video_grid_thw"][0, 0] == 1

@@ -217,3 +217,31 @@ def test_a_batch_may_mix_files_and_frames_whatever_their_layout(cls, tmp_path):
     mixed = ours(cls)([path, [], frames], input_data_format="channels_last")
     apart = upstream(cls)(path), upstream(cls)(frames)
     assert_same(mixed, {key: torch.cat([part[key] for part in apart]) for key in apart[0]})
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 50), (3, 50)])
+def test_pillow_frames_whose_height_upstream_takes_for_channels(size, monkeypatch):
+    frames = [picture(*size)] * 2
+    with pytest.warns(UserWarning, match=f"a height of {size[0]}.*HF_FASTPATCH_STRICT"):
+        actual = ours(Video2)(frames)
+    assert_same(actual, upstream(Video2)(np.stack(frames), input_data_format="channels_last"))
+    monkeypatch.setenv("HF_FASTPATCH_STRICT", "1")
+    assert_parity(frames, cls=Video2)
+
+
+def test_a_batch_in_which_no_sample_has_a_picture(checkpoint):
+    stock, call = AutoProcessor.from_pretrained(checkpoint), {"text": ["a", "b"]}
+    expected, processor = stock(**call), swap_in(stock)
+    for empty in ({"images": [[], []]}, {"videos": [[], []]}):
+        assert_same(processor(**empty, **call), expected)
+
+
+@pytest.mark.parametrize("key", ["video_start", "video_end", "max_pixels"])
+def test_a_key_that_upstream_ignores_is_told_once(checkpoints, recwarn, key):
+    processor = swap_in(AutoProcessor.from_pretrained(checkpoints["qwen2_vl"]))
+    content = np.array([{"type": "video", "video": noise(2, 56, 56, 3), key: 1}])
+    chat, told = [{"role": "user", "content": content}], []
+    for tokenize in (False, True, True):  # without tokenizing, qwen-vl-utils is what loads it
+        processor.apply_chat_template(chat, tokenize=tokenize)
+        told.append(sum(f"{key} is ignored" in str(warning.message) for warning in recwarn))
+    assert told == [0, 1, 1]

@@ -3,26 +3,32 @@
 import base64
 import dataclasses
 import io
+import os
 import re
+import shutil
+import sys
 import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import Video2, Video3, assert_parity, assert_same, noise, ours, upstream
-from transformers import video_processing_utils, video_utils
-from videos import av, needs_decoder, with_bytes, write_video
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from support import Video2, Video3, assert_parity, assert_same, noise, ours, picture, upstream
+from transformers import AutoProcessor, video_processing_utils, video_utils
+from videos import av, joined, needs_decoder, with_bytes, write_video
 
 import hf_fastpatch
 from hf_fastpatch.processors import video_files as reading
 from hf_fastpatch.processors.video_files import read_video
-from hf_fastpatch.sources import h264, video_files
+from hf_fastpatch.sources import decoder, h264, streams, video_files
 
 pytestmark = needs_decoder
 fetch_videos = upstream(Video2).fetch_videos
-decoders = video_files.torchcodec_decoders()
-CAN_SKIP = hasattr(decoders, "VideoPacketDecoder")
+decoders = decoder.torchcodec_decoders()
+CAN_SKIP = decoder.reads_packets()
 
 
 def every(step, first=0):
@@ -40,11 +46,13 @@ def plain_decodes(monkeypatch):
     counts, decode = [], decoders.VideoDecoder.get_frames_at
 
     def spy(self, indices):
-        counts.append(len(indices))
+        counts.extend([len(indices)] if len(indices) else [])
         return decode(self, indices)
 
+    assert reading._can_stream(fetch_videos) and reading._can_stream(ours(Video2).fetch_videos)
+    assert reading._can_stream(ours(Video3).fetch_videos)  # these checks decode too
     monkeypatch.setattr(decoders.VideoDecoder, "get_frames_at", spy)
-    monkeypatch.setattr(video_files, "_SKIPPING_FROM_PIXELS", 0)
+    monkeypatch.setattr(streams, "_SKIPPING_FROM_PIXELS", 0)
     return counts
 
 
@@ -169,6 +177,46 @@ def test_keyframes_so_close_that_a_seek_may_overshoot(tmp_path, plain_decodes, n
     assert ways_of_reading(path, plain_decodes, [every(3, 2), every(15, 14)])
 
 
+def test_joined_clips_whose_parameters_change_in_side_data(tmp_path, plain_decodes):
+    parts = [write_video(tmp_path / f"{crf}.mp4", f"crf={crf}") for crf in (23, 18)]
+    path = joined(tmp_path / "joined.mp4", parts)
+    assert ways_of_reading(path, plain_decodes, [every(23, 5), every(7)]) == {"plain"}
+    path = joined(tmp_path / "alike.mp4", parts[:1] * 2)
+    assert ways_of_reading(path, plain_decodes, [every(7)]) == {"skipped" if CAN_SKIP else "plain"}
+
+
+ENCODES = ["", "crf=17", "bframes=1:ref=1", "cabac=0", "keyint=9", "fullrange=on", "open-gop=1"]
+
+
+@pytest.fixture(scope="module")
+def encodes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encodes")
+    return [write_video(folder / f"{at}.mp4", x264) for at, x264 in enumerate(ENCODES)]
+
+
+@settings(max_examples=2 * settings().max_examples)
+@given(
+    clips=st.lists(
+        st.tuples(
+            st.sampled_from([0, 0, 0, *range(len(ENCODES))]), st.integers(0, 1), st.integers(0, 9)
+        ),
+        min_size=1,
+        max_size=3,
+    ),
+    suffix=st.sampled_from(["mp4", "mov", "mkv", "flv"]),
+    step=st.integers(2, 30),
+    first=st.integers(0, 12),
+)
+def test_any_joined_trimmed_and_remuxed_encodes(
+    encodes, tmp_path, plain_decodes, clips, suffix, step, first
+):
+    parts, trims = [encodes[clip[0]] for clip in clips], [clip[1:] for clip in clips]
+    if suffix == "mkv":  # its muxer drops new parameters, which leaves the later pictures damaged
+        parts = parts[:1] * len(parts)
+    path = joined(tmp_path / f"joined.{suffix}", parts, trims)
+    assert ways_of_reading(path, plain_decodes, [every(step, first)])
+
+
 def test_a_change_of_size_fails_as_upstream_does_or_gives_its_frames(tmp_path, plain_decodes):
     with av.open(write_video(tmp_path / "b.h264", "repeat-headers=1", size=(32, 32))) as other:
         smaller = [bytes(packet) for packet in other.demux()]
@@ -191,14 +239,15 @@ def test_only_the_packets_that_matter_are_decoded(movie, plain_decodes, monkeypa
 
 
 @pytest.mark.skipif(not CAN_SKIP, reason="needs torchcodec 1.0")
-def test_doubt_halfway_hands_over_to_the_plain_decoder(movie, plain_decodes, monkeypatch):
-    sparsely = video_files.decode_sparsely
+@pytest.mark.parametrize("surprise", [h264.Doubt, AttributeError, KeyError, OSError])
+def test_a_surprise_hands_over_to_the_plain_decoder(movie, plain_decodes, monkeypatch, surprise):
+    sparsely = streams.decode_sparsely
 
     def doubting(*args):
         yield next(sparsely(*args))
-        raise h264.Doubt
+        raise surprise
 
-    monkeypatch.setattr(video_files, "decode_sparsely", doubting)
+    monkeypatch.setattr(streams, "decode_sparsely", doubting)
     assert ways_of_reading(movie, plain_decodes, [every(7)]) == {"plain"}
 
 
@@ -216,7 +265,7 @@ def test_nothing_is_decoded_until_it_is_loaded(movie, plain_decodes):
 
 
 @pytest.mark.parametrize("step", [1, 5])
-def test_a_batch_keeps_few_decoders_open(movie, plain_decodes, monkeypatch, step):
+def test_a_batch_keeps_no_decoder_open(movie, plain_decodes, monkeypatch, step):
     alive, create = weakref.WeakSet(), decoders.VideoDecoder.__init__
 
     def spy(self, *args, **kwargs):
@@ -225,9 +274,8 @@ def test_a_batch_keeps_few_decoders_open(movie, plain_decodes, monkeypatch, step
 
     expected, _ = fetch_videos(movie, sample_indices_fn=every(step))
     monkeypatch.setattr(decoders.VideoDecoder, "__init__", spy)
-    monkeypatch.setattr(video_files, "_waiting", weakref.WeakSet())
     batch = [read_video(fetch_videos, movie, every(step))[0] for _ in range(7)]
-    assert len(alive) == 4
+    assert not alive
     assert all(torch.equal(loaded(frames), expected) for frames in batch)
     assert not alive
 
@@ -244,7 +292,7 @@ def test_frames_load_in_any_order(movie, plain_decodes, step):
 def test_a_processor_decodes_each_frame_once_and_explain_decodes_none(
     movie, plain_decodes, threads, monkeypatch, cls
 ):
-    monkeypatch.setattr(video_files, "_SKIPPING_FROM_PIXELS", 10**9)
+    monkeypatch.setattr(streams, "_SKIPPING_FROM_PIXELS", 10**9)
     sampling = {"do_sample_frames": True, "fps": 1.75, "return_metadata": True}
     assert_parity([movie, movie], cls=cls, **sampling)
     plain_decodes.clear()
@@ -323,16 +371,126 @@ def test_a_file_that_is_no_video_is_named(movie, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*torchcodec")
 def test_with_no_decoder_the_error_names_it(movie, monkeypatch):
-    monkeypatch.setattr(reading, "torchcodec_decoders", lambda: None)
+    for module in (reading, video_files):
+        monkeypatch.setattr(module, "torchcodec_decoders", lambda: None)
     for probe in ("is_torchcodec_available", "is_torchcodec_usable"):
         monkeypatch.setattr(video_processing_utils, probe, lambda **_: False, raising=False)
-    advice = r"torchcodec is missing.*hf-fastpatch\[video\]"
-    with pytest.raises(ImportError, match=advice):
-        read_video(fetch_videos, Path(movie).read_bytes(), None)
+    advice = r"torchcodec is missing.*pip install .torchcodec"
     try:
         fetch_videos(movie)
     except (AttributeError, ImportError) as error:
         with pytest.raises(type(error), match=r"a movie\.mp4: " + advice):
             read_video(fetch_videos, movie, None)
+        with pytest.raises(type(error), match=advice):
+            read_video(fetch_videos, Path(movie).read_bytes(), None)
     else:  # torchvision still decodes
         assert_as_upstream(movie, every(5), streams=False)
+
+
+@pytest.mark.parametrize(
+    ("torchs", "advice"),
+    [("2.7.1", "torchcodec==0.5.*"), ("2.10.0+cpu", "torchcodec==0.10.*"), ("2.14.1", ">=0.12")],
+)
+def test_the_advised_torchcodec_fits_torch(monkeypatch, torchs, advice):
+    monkeypatch.setattr(torch, "__version__", torchs)
+    assert advice in decoder.no_decoder()
+
+
+def write_sound(path):
+    with av.open(str(path), "w") as container:
+        sound = container.add_stream("aac", rate=8000)
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), "fltp", "mono")
+        silence.sample_rate, silence.pts = 8000, 0
+        container.mux(sound.encode(silence) + sound.encode())
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (Path.touch, "it is empty"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
+        (write_sound, "sound and no video"),
+    ],
+)
+def test_the_cause_is_named(tmp_path, write, cause):
+    write(path := tmp_path / "a.mp4")
+    with pytest.raises(Exception) as theirs:
+        fetch_videos(str(path))
+    for source in (path, path.read_bytes()):
+        with pytest.raises(theirs.type, match=cause):
+            ours(Video2)([source])
+        with pytest.raises(theirs.type, match=cause):
+            hf_fastpatch.process_vision_info([{"content": [{"video": source}]}])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_name_that_is_not_utf8_and_a_pipe(movie, tmp_path, plain_decodes):
+    path = shutil.copy(movie, tmp_path / os.fsdecode("视频.mp4".encode("gbk")))
+    for sampler in (every(5), None):
+        assert_as_upstream(path, sampler, movie)
+    os.mkfifo(tmp_path / "pipe.mp4")
+    with pytest.raises(FileNotFoundError, match="regular file"):
+        ours(Video2)(tmp_path / "pipe.mp4")
+
+
+@pytest.fixture(scope="module")
+def fast(checkpoints):
+    return hf_fastpatch.swap_in(AutoProcessor.from_pretrained(checkpoints["qwen3_vl"]))
+
+
+def assert_equal_by_every_route(fast, source, path):
+    def results(video):
+        chat = [{"role": "user", "content": [{"type": "video", "video": video, "fps": 1}]}]
+        _, ((frames, metadata),) = hf_fastpatch.process_vision_info(
+            chat, return_video_metadata=True
+        )
+        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        return {**fast.apply_chat_template(chat, **options), "frames": frames, "metadata": metadata}
+
+    assert_same(actual := results(source), results(path))
+    return actual
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+def test_an_opened_decoder_equals_its_file(fast, movie, order):
+    assert_equal_by_every_route(fast, decoders.VideoDecoder(movie, dimension_order=order), movie)
+
+
+def test_a_row_of_a_datasets_video_column(fast, movie):
+    datasets = pytest.importorskip("datasets", exc_type=ImportError)
+    rows = datasets.Dataset.from_dict({"video": [movie]}).cast_column("video", datasets.Video())
+    assert_equal_by_every_route(fast, rows[0]["video"], movie)
+    assert_parity([rows[0]["video"]], cls=Video3, clean=[movie], return_metadata=True)
+
+
+@pytest.mark.parametrize("suffix", ["gif", "png", "webp"])
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_an_opened_animation_keeps_its_times(fast, tmp_path, suffix, in_memory):
+    first, *rest = (picture(64, 96, seed) for seed in range(20))
+    first.save(path := tmp_path / f"a.{suffix}", save_all=True, append_images=rest, duration=500)
+    opened = Image.open(io.BytesIO(path.read_bytes()) if in_memory else path)
+    opened.seek(3)
+    result = assert_equal_by_every_route(fast, opened, str(path))
+    assert (result["video_grid_thw"][0, 0], result["metadata"]["fps"], opened.tell()) == (10, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "count"),
+    [
+        ("a.mov", {"codec": "png", "pixels": "rgba"}, 1),
+        ("a.webm", {"codec": "libvpx-vp9", "pixels": "yuva420p"}, int(CAN_SKIP)),
+        ("a.gif", {"codec": "gif", "pixels": "rgb8"}, 0),
+        ("a.mp4", {}, 0),
+    ],
+)
+def test_dropped_transparency_is_told_once(tmp_path, recwarn, name, options, count):
+    path = write_video(tmp_path / name, count=6, **options)
+    assert_parity([path, path], cls=Video2)
+    assert sum("transparency is dropped" in str(warning.message) for warning in recwarn) == count
+
+
+@pytest.mark.parametrize("count", [2**20 + 1, 10**7, 10**12])
+def test_too_many_frames_are_refused_before_they_are_sampled(movie, monkeypatch, count):
+    monkeypatch.setattr(np, "linspace", None)
+    with pytest.raises(ValueError, match="limit of 1,048,576; lower num_frames"):
+        ours(Video3)(movie, num_frames=count, fps=None)

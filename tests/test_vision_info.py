@@ -25,7 +25,7 @@ from hf_fastpatch.engines.native.core import core
 from hf_fastpatch.integrations import vision_info
 from hf_fastpatch.integrations.vision_checks import comparable
 from hf_fastpatch.ops import levels
-from hf_fastpatch.sources import video_files
+from hf_fastpatch.sources import streams
 
 stock = pytest.importorskip("qwen_vl_utils")
 NAMES = ["fetch_image", "fetch_video", "process_vision_info"]
@@ -200,7 +200,7 @@ def test_the_shape_of_the_results(flags):
     ],
 )
 def test_a_video_file(movie, monkeypatch, options):
-    monkeypatch.setattr(video_files, "_SKIPPING_FROM_PIXELS", 0)
+    monkeypatch.setattr(streams, "_SKIPPING_FROM_PIXELS", 0)
     assert_equal([{"video": movie, **options}], **EVERYTHING)
     assert_equal([{"video": movie, **options}], return_video_kwargs=True, image_patch_size=16)
 
@@ -223,7 +223,7 @@ def test_every_way_of_naming_a_video(movie, served):
 @needs_decoder
 def test_a_video_is_decoded_a_frame_at_a_time(movie, monkeypatch):
     ours({"video": movie, **SMALL})
-    decoder, counts = video_files.torchcodec_decoders().VideoDecoder, []
+    decoder, counts = vision_info.torchcodec_decoders().VideoDecoder, []
     decode = decoder.get_frames_at
     monkeypatch.setattr(
         decoder, "get_frames_at", lambda s, i: counts.append(len(i)) or decode(s, i)
@@ -288,7 +288,7 @@ def test_with_no_decoder_the_error_names_it(movie, monkeypatch):
     monkeypatch.setattr(vision_info, "torchcodec_decoders", lambda: None)
     package.vision_process.get_video_reader_backend = lambda: "torchvision"
     vision_info.patch(package)
-    with pytest.raises(AttributeError, match=r"movie\.mp4.*torchcodec.*hf-fastpatch\[video\]"):
+    with pytest.raises(AttributeError, match=r"movie\.mp4.*pip install .torchcodec"):
         package.fetch_video({"video": movie})
 
 
@@ -420,3 +420,20 @@ def test_a_video_url_in_openais_form(tmp_path):
     _, (actual,) = hf_fastpatch.process_vision_info([{"content": [content]}])
     _, (expected,) = stock.process_vision_info([{"content": [{"video": path}]}])
     assert torch.equal(actual, expected)
+
+
+def test_messages_from_pandas(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    picture().save(path := tmp_path / "a.png")
+    content = [{"type": "image", "image": str(path)}, {"type": "text", "text": "Hi"}]
+    messages = [{"role": "user", "content": [*content, {"video": [str(path)] * 2, **SMALL}]}]
+    pandas.DataFrame({"messages": [messages]}).to_parquet(tmp_path / "a.parquet")
+    (row,) = pandas.read_parquet(tmp_path / "a.parquet")["messages"]
+    assert isinstance(row[0]["content"], np.ndarray)
+    expected = stock.process_vision_info(messages)
+    assert comparable(hf_fastpatch.process_vision_info(row)) == comparable(expected)
+
+
+def test_a_part_of_a_list_of_frames_is_said_to_be_ignored():
+    with pytest.warns(UserWarning, match="video_start is ignored"):
+        assert_equal([{"video": [picture()] * 2, "video_start": 1, **SMALL}])

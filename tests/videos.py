@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from support import picture
 
-from hf_fastpatch.sources.video_files import torchcodec_decoders
+from hf_fastpatch.sources.decoder import torchcodec_decoders
 
 av = pytest.importorskip("av")
 needs_decoder = pytest.mark.skipif(not torchcodec_decoders(), reason="needs torchcodec and FFmpeg")
@@ -64,3 +64,31 @@ def with_bytes(packet, data):
     for name in ("stream", "time_base", "pts", "dts", "is_keyframe"):
         setattr(changed, name, getattr(packet, name))
     return changed
+
+
+def joined(path, parts, trims=None):
+    """Clips joined without encoding them again. Each one's parameters go in its first packet.
+
+    A trim is how many keyframes' worth to leave out at the start, and how many packets at the end.
+    """
+    kind, offset = av.packet.packet_sidedata_type_from_literal("new_extradata"), 0
+    with av.open(str(path), "w") as out:
+        stream = setup = None
+        for part, (groups, tail) in zip(parts, trims or [(0, 0)] * len(parts), strict=True):
+            with av.open(part) as source:
+                video = source.streams.video[0]
+                stream = stream or out.add_stream_from_template(video)
+                packets = [packet for packet in source.demux(video) if packet.dts is not None]
+                start = [at for at, packet in enumerate(packets) if packet.is_keyframe][groups]
+                packets = packets[start : len(packets) - tail]
+                if setup not in (None, video.codec_context.extradata):
+                    side = av.packet.PacketSideData(kind, len(video.codec_context.extradata))
+                    memoryview(side)[:] = video.codec_context.extradata
+                    packets[0].set_sidedata(side)
+                setup, shift = video.codec_context.extradata, offset - packets[0].dts
+                offset = shift + max(packet.pts + packet.duration for packet in packets)
+                for packet in packets:
+                    packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
+                    packet.stream = stream
+                    out.mux(packet)
+    return str(path)

@@ -15,7 +15,7 @@ from ..processors.classes import import_name, ours_for
 from ..processors.options import INSTANCE_OPTIONS
 from ..processors.video import VideoMixin
 from ..processors.video_inputs import Batch
-from .messages import tidy_conversations
+from .messages import tell_of_ignored_keys, tidy_conversations
 
 Processor = TypeVar("Processor")
 
@@ -39,14 +39,17 @@ def _prepare_inputs(processor: Any, method: Any, *args: Any, **kwargs: Any) -> A
     images, text, videos, *rest = method(processor, *args, **kwargs)
     part = getattr(processor, "video_processor", None)
     if videos is not None and isinstance(part, VideoMixin) and part._receives_calls_directly():
-        videos = Batch(part._batch(videos))
+        videos = Batch(part._batch(videos)) or None
     return images, text, videos, *rest
 
 
 def _apply_chat_template(
     processor: Any, method: Any, conversation: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    return method(processor, tidy_conversations(conversation), *args, **kwargs)
+    conversation = tidy_conversations(conversation)
+    if kwargs.get("tokenize"):
+        tell_of_ignored_keys(conversation)
+    return method(processor, conversation, *args, **kwargs)
 
 
 def _register(processor: Any, method: Any, auto_class: Any = "AutoProcessor") -> None:

@@ -2,11 +2,9 @@
 
 import base64
 import io
-import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ import torch
 from PIL import Image
 
 from ..engines.threads import checking
-from ..sources.locations import Location
+from ..sources.video_files import as_path, probe_file
 from .vision_fetching import Element, Fetch, fetch_all, fetch_file, fetch_frames, fetch_image
 
 _PATCH = 2  # which makes the default budgets tiny
@@ -62,7 +60,10 @@ def images_conform(module: Any, stock: Fetch) -> bool:
 @cache
 def frame_lists_conform(module: Any, stock: Fetch, fetch_frame: Fetch) -> bool:
     frames = [Image.fromarray(pixels) for pixels in _noise(3, 23, 37, 3)]
-    probes: list[Element] = [{"video": frames}, {"video": frames, "min_pixels": 500}]
+    probes: list[Element] = [
+        {"video": frames},
+        {"video": frames, "min_pixels": 500, "max_pixels": 2000},
+    ]
     # Frames are fetched on other threads, which must find no check left to do under our lock.
     fetch_frame({"image": frames[0]})
     module.fetch_image({"image": frames[0]})
@@ -72,14 +73,11 @@ def frame_lists_conform(module: Any, stock: Fetch, fetch_frame: Fetch) -> bool:
 
 @cache
 def files_conform(module: Any, stock: Fetch) -> bool:
-    frames = b"".join(b"FRAME\n" + frame.tobytes() for frame in _noise(6, 36, 32))
-    with suppress(OSError), tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "probe.y4m")
-        path.write_bytes(b"YUV4MPEG2 W32 H24 F2:1 Ip A1:1 C420jpeg\n" + frames)
-        file = Location("a probe", str(path))
+    with suppress(OSError), as_path(file := probe_file()) as path:
         probes: list[Element] = [
-            {"video": file.content, "nframes": 4},
-            {"video": file.content, "nframes": 2, "resized_height": 12, "resized_width": 20},
+            {"video": path, "nframes": 4},
+            {"video": path, "nframes": 2, "resized_height": 12, "resized_width": 20},
+            {"video": path, "video_start": 0.4, "video_end": 2.1},
         ]
         return _agree(partial(fetch_file, module, stock, file), stock, probes, **_EVERY_RESULT)
     return False

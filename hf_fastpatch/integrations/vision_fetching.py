@@ -6,6 +6,7 @@ Its own code picks the sizes, the frames and the metadata. `module` is its `visi
 
 import io
 import operator
+import os
 import threading
 from collections.abc import Callable
 from functools import cache, partial
@@ -23,11 +24,12 @@ from ..pictures import Picture, Size, size_of
 from ..plan import Frame
 from ..rebinding import Overlay, rebound
 from ..sources.arrays import array_frame, as_image
+from ..sources.downloads import LARGEST_IMAGE, FailedDownload, download
 from ..sources.image_errors import BadImageData, UnreadableImage
 from ..sources.image_files import FileImage, Loader, open_image
 from ..sources.images import given_in_eight_bits
-from ..sources.locations import Location
-from ..sources.video_files import Video, streaming
+from ..sources.locations import Location, is_locatable
+from ..sources.video_files import as_path, open_movie
 from ..sources.views import view_of
 from .messages import tidy_content, tidy_conversations
 
@@ -84,14 +86,21 @@ def image_key(element: Element) -> str:
     return "image" if "image" in element else "image_url"
 
 
+def fetch_url(module: Any, url: str, largest: int = LARGEST_IMAGE) -> bytes:
+    try:
+        return download(module.requests, url, largest)
+    except FailedDownload as error:
+        if error.response is None:
+            raise
+        raise module.requests.HTTPError(str(error), response=error.response) from None
+
+
 @cache
 def _loader(module: Any) -> Loader:
-    def fetch_url(url: str) -> bytes:
-        with module.requests.get(url) as response:
-            response.raise_for_status()
-            return response.content
+    def decode(content: bytes) -> Any:
+        return module.to_rgb(Image.open(io.BytesIO(content)))
 
-    return Loader(_LIBRARY, fetch_url, lambda data: module.to_rgb(Image.open(io.BytesIO(data))))
+    return Loader(_LIBRARY, partial(fetch_url, module), decode)
 
 
 def _opened(module: Any, source: Any) -> Image.Image:
@@ -122,6 +131,17 @@ def fetch_image(module: Any, stock: Fetch, element: Element, *args: Any, **kwarg
     name = image.name if isinstance(image, FileImage) else "an image"
     names = {"to_rgb": partial(_to_rgb, module, name), "smart_resize": _size_rule(module, name)}
     return rebound(stock, **names)({**element, key: image}, *args, **kwargs)
+
+
+class Video:
+    """Stands in for a tensor of (frame, channel, row, column)."""
+
+    def __init__(self, frames: list[Frame]) -> None:
+        self.frames = frames
+        self.shape = torch.Size((len(frames), frames[0].channels, *frames[0].size))
+
+    def __len__(self) -> int:
+        return len(self.frames)
 
 
 def _frames_of(video: Any) -> list[Frame]:
@@ -165,18 +185,33 @@ def fetch_frames(module: Any, stock: Fetch, fetch_frame: Fetch, *args: Any, **kw
     return fetch(*args, **kwargs)
 
 
-def fetch_file(
-    module: Any, stock: Fetch, file: Location, element: Element, *args: Any, **kwargs: Any
-) -> Any:
-    def read(reader: Fetch, element: Element) -> Any:
-        source = io.BytesIO(file.content) if isinstance(file.content, bytes) else file.content
-        return reader({**element, "video": source})
+def _read(module: Any, source: Any, file: Location | None, element: Element) -> Any:
+    """What its torchcodec reader returns, with frames that are not decoded yet."""
+    movie = open_movie(source, file, int(os.environ.get("TORCHCODEC_NUM_THREADS", 8)))
+    first, last, length = module.calculate_video_frame_range(element, movie.length, movie.fps)
+    count = module.smart_nframes(element, total_frames=length, video_fps=movie.fps)
+    indices = torch.linspace(first, last, count).round().long().tolist()
+    metadata = {"fps": movie.fps, "frames_indices": indices, "total_num_frames": length}
+    metadata["video_backend"] = movie.backend
+    return Video(movie.frames(indices)), metadata, count / length * movie.fps
 
-    readers = dict(module.VIDEO_READER_BACKENDS)
-    readers["torchcodec"] = streaming(readers["torchcodec"], file.name)
-    readers = {backend: partial(read, reader) for backend, reader in readers.items()}
-    fetch = _with_our_resize(module, stock, file.name, VIDEO_READER_BACKENDS=readers)
-    return fetch({**element, "video": file.name}, *args, **kwargs)
+
+def fetch_file(
+    module: Any, stock: Fetch, file: Location | None, element: Element, *args: Any, **kwargs: Any
+) -> Any:
+    source, name = element["video"], file.name if file else "an opened video"
+
+    def read_with(reader: Fetch, element: Element) -> Any:
+        assert file
+        with as_path(file) as path:
+            return reader({**element, "video": path})
+
+    readers = {key: partial(read_with, r) for key, r in module.VIDEO_READER_BACKENDS.items()}
+    # Only we can read what is open already, whichever reader it has chosen.
+    for backend in ["torchcodec"] if file and is_locatable(source) else readers:
+        readers[backend] = partial(_read, module, source, file)
+    fetch = _with_our_resize(module, stock, name, VIDEO_READER_BACKENDS=readers)
+    return fetch({**element, "video": name}, *args, **kwargs)
 
 
 def fetch_all(

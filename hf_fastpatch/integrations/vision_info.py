@@ -1,6 +1,7 @@
 """Fast forms of qwen-vl-utils' public functions, and the patch that puts them in their place."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial, wraps
 from importlib import import_module
 from types import ModuleType
@@ -9,9 +10,12 @@ from typing import Any
 import torchvision
 from PIL import Image
 
+from ..engines.engine import forced
 from ..once import first_use, say_once
-from ..sources.locations import Location, is_locatable, is_url
-from ..sources.video_files import NO_DECODER, locate_video, torchcodec_decoders
+from ..sources.decoder import no_decoder, torchcodec_decoders
+from ..sources.downloads import LARGEST_VIDEO
+from ..sources.locations import is_locatable, is_url
+from ..sources.video_files import as_path, is_video_file, locate_video
 from . import vision_checks as checks
 from . import vision_fetching as fetching
 from .vision_fetching import Element, Fetch, image_key, tidied
@@ -43,6 +47,11 @@ def _has_other_scheme(source: Any) -> bool:
     return has_scheme and not is_url(source) and not source.startswith("file://")
 
 
+def _is_playlist(content: str | bytes) -> bool:
+    """HLS or DASH, whose parts FFmpeg fetches from beside the URL."""
+    return isinstance(content, bytes) and content.startswith((b"#EXTM3U", b"<?xml", b"<MPD"))
+
+
 def _fetch_image(module: Any, stock: Fetch, ele: Element, *args: Any, **kwargs: Any) -> Any:
     element = tidied(ele)
     source = element.get(image_key(element))
@@ -55,22 +64,29 @@ def _fetch_image(module: Any, stock: Fetch, ele: Element, *args: Any, **kwargs: 
 
 def _fetch_file(module: Any, stock: Fetch, element: Element, *args: Any, **kwargs: Any) -> Any:
     source = element["video"]
-    file = Location(source, source) if _has_other_scheme(source) else locate_video(source)
-    if isinstance(file.content, str):
-        element = {**element, "video": file.content}
+    if _has_other_scheme(source):
+        return stock(element, *args, **kwargs)
+    file = locate_video(source, partial(fetching.fetch_url, module, largest=LARGEST_VIDEO))
+    if file and is_url(source) and _is_playlist(file.content):
+        return stock(element, *args, **kwargs)
     has_decoder = torchcodec_decoders() is not None
+
+    def by_path(element: Element, *args: Any, **kwargs: Any) -> Any:
+        with as_path(file) if file else nullcontext(source) as path:
+            return stock({**element, "video": path}, *args, **kwargs)
 
     def fetch(*args: Any, **kwargs: Any) -> Any:
         try:
             return fetching.fetch_file(module, stock, file, *args, **kwargs)
         except (RuntimeError, IndexError):
-            if isinstance(file.content, bytes) or not hasattr(torchvision.io, "read_video"):
+            if not file or not hasattr(torchvision.io, "read_video"):
                 raise
-        return stock(*args, **kwargs)  # which turns to that reader when a frame fails to decode
+        return by_path(*args, **kwargs)  # which turns to that reader when a frame fails to decode
 
-    ours = fetch if checks.files_conform(module, stock) else None
+    # It reads nothing that is open already, so there is no result of its own to keep to.
+    ours = fetch if not is_locatable(source) or checks.files_conform(module, stock) else None
     try:
-        return _either("reads video files", ours, stock, element, *args, **kwargs)
+        return _either("reads video files", ours, by_path, element, *args, **kwargs)
     except AttributeError as error:
         if not _lacks_torchvision_reader(error):
             raise
@@ -78,16 +94,19 @@ def _fetch_file(module: Any, stock: Fetch, element: Element, *args: Any, **kwarg
         backend, real_error = module.get_video_reader_backend(), error.__context__
         if real_error and (has_decoder if backend == "torchcodec" else backend != "torchvision"):
             raise real_error from real_error.__cause__
-        advice = "unset FORCE_QWENVL_VIDEO_READER to use torchcodec" if has_decoder else NO_DECODER
+        advice = "unset FORCE_QWENVL_VIDEO_READER" if has_decoder else no_decoder()
+        name = file.name if file else "that was given"
         raise AttributeError(
-            f"cannot read the video {file.name}: torchvision no longer decodes video; {advice}"
+            f"cannot read the video {name}: torchvision no longer decodes video; {advice}"
         ) from error
 
 
 def _fetch_video(module: Any, stock: Fetch, ele: Element, *args: Any, **kwargs: Any) -> Any:
     element = tidied(ele)
-    if is_locatable(element.get("video")):
+    if is_video_file(element.get("video")):
         return _fetch_file(module, stock, element, *args, **kwargs)
+    for key in sorted(element.keys() & {"video_start", "video_end"}):
+        say_once(f"{key} is ignored for a list of frames, as qwen-vl-utils ignores it; slice it.")
     parts = module, stock, _fast(module, "fetch_image")
     ours = partial(fetching.fetch_frames, *parts) if checks.frame_lists_conform(*parts) else None
     return _either("fetches lists of frames", ours, stock, element, *args, **kwargs)
@@ -111,6 +130,7 @@ _FORMS: dict[str, Fetch] = {
 def _form_of(module: Any, name: str, stock: Fetch) -> Fetch:
     @wraps(stock)
     def fast(*args: Any, **kwargs: Any) -> Any:
+        forced()  # here, so that no check can take its error for a reason to fall back
         return _FORMS[name](module, stock, *args, **kwargs)
 
     fast._fastpatch = True  # type: ignore[attr-defined]

@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 
 import torch
 
+from ..engines.engine import forced
 from ..once import say_once
 from . import conformance, publishing, upstream
 from .families import Family
 from .options import INSTANCE_OPTIONS, Options, applied, refuse_overlap, take_options
 from .outlines import SizeRefused
-from .overrides import ClassState, Declined, state_of
+from .overrides import ClassState, Declined, Doubted, Refused, state_of
 from .planning import Job
 from .settings import resolve
 
@@ -80,6 +81,7 @@ class FastPatchMixin:
 
     def _decide(self, inputs: list[Any], options: Options, kwargs: dict[str, Any]) -> Job:
         """The checked job. Raises `Declined` where upstream's own code has to run."""
+        forced()  # here, so that no check can take its error for a reason to fall back
         state = state_of(type(self))
         state.refuse_overrides(self)
         try:
@@ -93,18 +95,27 @@ class FastPatchMixin:
 
     def _run(self, inputs: Any, kwargs: dict[str, Any]) -> Any:
         options = take_options(self, kwargs)
-        inputs = self._gather(inputs, kwargs)
+        if not (inputs := self._gather(inputs, kwargs)):
+            return upstream.no_result()
         if options.out is not None:
             refuse_overlap(options.out, leaves(inputs))
         try:
             job = self._decide(inputs, options, kwargs)
         except Declined as declined:
-            reason, surprising = declined.reason, declined.surprising
-        else:
-            return job.result(options.out)
-        result = self._run_upstream(inputs, options, kwargs)
-        if surprising:
-            name = type(self).__name__
+            return self._run_declined(declined, inputs, options, kwargs)
+        return job.result(options.out)
+
+    def _run_declined(
+        self, declined: Declined, inputs: list[Any], options: Options, kwargs: dict[str, Any]
+    ) -> Any:
+        try:
+            result = self._run_upstream(inputs, options, kwargs)
+        except (ArithmeticError, RuntimeError, ValueError) as error:
+            if isinstance(declined, Doubted):
+                raise Refused(declined.refusal) from error
+            raise
+        if declined.surprising:
+            name, reason = type(self).__name__, declined.reason
             message = f"transformers' own code runs for {name}, at its own speed: {reason}."
             say_once(message, topic=state_of(type(self)))
         return result

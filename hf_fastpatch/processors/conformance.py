@@ -12,7 +12,9 @@ from ..sources.arrays import is_array
 from . import upstream
 from .options import INSTANCE_OPTIONS, Options
 from .overrides import Declined
-from .settings import NOT_PROBED, Settings
+from .settings import BUDGETS, NOT_PROBED, Settings
+
+_REMEMBERED_KINDS = 1024
 
 
 def same_result(ours: Any, theirs: Any) -> bool:
@@ -31,9 +33,7 @@ def same_result(ours: Any, theirs: Any) -> bool:
 def _small_budgets(processor: Any, side: int) -> dict[str, Any]:
     """Between the probes' sizes, under each of the names that the families have for a budget."""
     fewest, most = 9 * side**2, 18 * side**2
-    budgets: dict[str, Any] = {"min_pixels": fewest, "max_pixels": most, "max_soft_tokens": 70}
-    budgets |= {"min_image_tokens": 4, "max_image_tokens": 9}
-    budgets |= {"max_patches": 48, "max_num_patches": 16}
+    budgets: dict[str, Any] = dict(zip(BUDGETS, (fewest, most, 70, 4, 9, 48, 16), strict=True))
     size = getattr(processor, "size", None) or {}
     if size.get("longest_edge"):
         budgets["size"] = type(size)(shortest_edge=fewest, longest_edge=most)
@@ -91,8 +91,10 @@ def _failure(
 
 def check(processor: Any, settings: Settings, kwargs: dict[str, Any], floats: bool) -> None:
     kind, verdicts = (settings.kind, floats), settings.state.verdicts
-    if kind not in verdicts:
+    if (reason := verdicts.get(kind)) is None:
+        if len(verdicts) >= _REMEMBERED_KINDS:
+            verdicts.clear()
         with checking():
-            verdicts[kind] = _failure(processor, settings, kwargs, floats)
-    if reason := verdicts[kind]:
+            reason = verdicts[kind] = _failure(processor, settings, kwargs, floats) or ""
+    if reason:
         raise Declined(reason, surprising=True)

@@ -107,11 +107,12 @@ def _explain_part(part: Any, inputs: Any, kwargs: dict[str, Any]) -> list[Record
             f"{type(part).__name__} is not an hf_fastpatch processor; call swap_in on it first"
         )
     options = take_options(part, kwargs)._replace(out=None)
-    inputs = part._gather(inputs, kwargs)
+    if not (inputs := part._gather(inputs, kwargs)):
+        return []
     try:
         return _records_of(part._decide(inputs, options, kwargs))
     except Declined as declined:  # only running upstream's code can tell what an override does
-        result = part._run_upstream(inputs, options, kwargs)
+        result = part._run_declined(declined, inputs, options, kwargs)
         return _records_of_upstream(part, inputs, result, kwargs, declined.reason)
 
 

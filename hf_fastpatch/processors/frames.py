@@ -39,7 +39,7 @@ class Reading(NamedTuple):
     convert_rgb: bool
     data_format: str | None
     normalizes_rgb: bool = False
-    divisor: float | None = None
+    options: Options = Options()
     files: int = 1  # in the call
 
     @classmethod
@@ -51,7 +51,7 @@ class Reading(NamedTuple):
             settings.convert_rgb,
             settings.data_format,
             isinstance(mean, tuple) and len(mean) == 3,
-            options.input_divisor,
+            options,
             files,
         )
 
@@ -155,6 +155,11 @@ def _read_pillow(name: str, image: Image.Image, reading: Reading) -> Frame:
     _load_pillow(name, image)
     size = image.height, image.width
     keyed = "transparency" in image.info and reading.convert_rgb and not reading.video
+    # Upstream makes an array of a video's frames, and then has to guess where its channels are.
+    if reading.video and image.height in (1, 3) and image.mode == "RGB" and not reading.data_format:
+        if is_strict():
+            return _read_array(name, np.array(image), reading)
+        tell_of_difference(name, [f"a height of {image.height}"], "transformers")
     if image.mode == "RGB" and not keyed:
         return Frame(name, size, lambda: image)
     image, converts = given_in_eight_bits(name, image, "transformers"), reading.convert_rgb
@@ -173,10 +178,9 @@ def _read_pillow(name: str, image: Image.Image, reading: Reading) -> Frame:
     return array_frame(name, np.atleast_3d(np.array(image)).transpose(2, 0, 1))
 
 
-def _divided(load: Any, divisor: float) -> Stored:
-    picture = load()
+def _divided(picture: Picture, options: Options) -> Stored:
     stored = picture if isinstance(picture, Stored) else Stored(picture)
-    return replace(stored, divisor=divisor)
+    return replace(stored, divisor=options.input_divisor or 0, cpu_exact=options.cpu_exact)
 
 
 def read_frame(name: str, picture: Any, reading: Reading) -> Frame:
@@ -190,23 +194,23 @@ def read_frame(name: str, picture: Any, reading: Reading) -> Frame:
             f"{frame.name} is {height}x{width} (height x width) and has no pixels; "
             "check the crop that made it, or leave it out"
         )
-    return with_divisor(frame, reading.divisor)
+    return with_divisor(frame, reading.options)
 
 
-def with_divisor(frame: Frame, divisor: float | None) -> Frame:
-    if not divisor or frame.dtype != torch.uint8:
+def with_divisor(frame: Frame, options: Options) -> Frame:
+    if not options.input_divisor or frame.dtype != torch.uint8:
         return frame
-    return replace(frame, dtype=torch.float32, load=partial(_divided, frame.load, divisor))
+    return replace(frame, dtype=torch.float32, load=lambda: _divided(frame.load(), options))
 
 
-def digestible(name: str, picture: Any, divisor: float | None) -> Any:
+def digestible(name: str, picture: Any, options: Options) -> Any:
     """An image in a form that upstream's own code reads rightly."""
     if isinstance(picture, Image.Image):
         picture.load()
         picture = given_in_eight_bits(name, picture, "transformers")
     elif isinstance(picture, np.ndarray) and min(picture.strides, default=0) < 0:
         picture = picture.copy()
-    if divisor and getattr(picture, "dtype", np.uint8) in (np.uint8, torch.uint8):
+    if options.input_divisor and getattr(picture, "dtype", np.uint8) in (np.uint8, torch.uint8):
         pixels = picture.convert("RGB") if isinstance(picture, Image.Image) else picture
-        return plain(Stored(pixels, divisor=divisor))
+        return plain(_divided(pixels, options))
     return picture

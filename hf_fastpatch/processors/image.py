@@ -77,7 +77,7 @@ class ImageMixin(FastPatchMixin):
 
     def _gather(self, inputs: Any, kwargs: dict[str, Any]) -> list[Any]:
         images = _flatten(self.fetch_images(inputs))
-        if not images:
+        if not images and not len(inputs):  # a list for each sample, all of them empty, is accepted
             raise ValueError("images is empty; pass at least one, or images=None to the processor")
         return images
 
@@ -93,6 +93,5 @@ class ImageMixin(FastPatchMixin):
     def _for_upstream(
         self, inputs: list[Any], options: Options, kwargs: dict[str, Any], scope: ExitStack
     ) -> tuple[list[Any], dict[str, Any]]:
-        divisor = options.input_divisor
-        images = [digestible(f"image {i}", image, divisor) for i, image in enumerate(inputs)]
+        images = [digestible(f"image {i}", image, options) for i, image in enumerate(inputs)]
         return images, kwargs

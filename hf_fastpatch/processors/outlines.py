@@ -11,15 +11,19 @@ import torch
 from ..pictures import Size
 from ..plan import Geometry, Layout
 from ..sources.arrays import is_array
-from .overrides import Declined
+from .overrides import Declined, Refused
 from .settings import Settings
 from .upstream import DryRun
 
 _REMEMBERED_SIZES = 512
 
 
-class SizeRefused(ValueError):
+class SizeRefused(Refused):
     """Upstream's own size rule has no answer for this input."""
+
+
+class Unaligned(SizeRefused):
+    """The canvas is not whole tokens. A dry run, which has no values to cut, does not mind that."""
 
 
 class Outline(NamedTuple):
@@ -45,7 +49,8 @@ def _from_dry_run(run: DryRun, key: str, frames: int, layout: Layout, short: boo
     height, width = run.canvas
     rows, rest = divmod(math.prod(shape[:channels_at]), -(-frames // layout.temporal))
     spare = rows - (height // layout.patch) * (width // layout.patch)
-    if height % layout.block or width % layout.block or rest or spare < 0:
+    has_own_rows = channels_at > 1  # only then can a picture be padded to a number of them
+    if rest or spare < 0 or (spare and not has_own_rows):
         raise ValueError(f"an output of shape {shape} for a canvas of {height}x{width}")
     dtype = torch.as_tensor(values).dtype
     cast = None if dtype == torch.uint8 else dtype
@@ -74,6 +79,8 @@ def _ask_upstream(
             if not settings.family.is_video or frames >= layout.temporal:
                 raise
             run, short = dry_run(layout.temporal), True
+        if run.canvas and any(side % settings.token_pixels for side in run.canvas):
+            raise Unaligned("it cannot be cut into whole tokens")
         return _from_dry_run(run, processor._values_key, frames, layout, short)
     except SizeRefused:
         raise

@@ -26,6 +26,18 @@ class Declined(Exception):
         self.reason, self.surprising = reason, surprising
 
 
+class Refused(ValueError, RuntimeError, ZeroDivisionError):
+    """It has each type that upstream raises for input which it cannot cut into patches."""
+
+
+class Doubted(Declined):
+    """Most classes refuse this input, so upstream decides. If it refuses, `refusal` says why."""
+
+    def __init__(self, reason: str, refusal: str) -> None:
+        super().__init__(reason)
+        self.refusal = refusal
+
+
 def _is_routine(value: Any) -> bool:
     return not isinstance(value, type) and (callable(value) or hasattr(value, "__get__"))
 

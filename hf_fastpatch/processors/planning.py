@@ -1,5 +1,6 @@
 """Turns a call's frames and settings into a job, or into a clear refusal."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +11,8 @@ from ..once import has_said, say_once
 from ..ops.plans import run
 from ..plan import CPU, MAX_OUTPUT_VALUES, Clip, Frame, Layout, Plan
 from .options import Options, as_returned, checked_out
-from .outlines import Outline, SizeRefused, joined, outline_of
-from .overrides import Declined
+from .outlines import Outline, SizeRefused, Unaligned, joined, outline_of
+from .overrides import Declined, Doubted
 from .settings import Settings
 from .steps import check_filter, result_dtype, with_filter
 
@@ -59,29 +60,37 @@ def _describe(frame: Frame) -> str:
     return f"{frame.name} is {frame.size[0]}x{frame.size[1]} (height x width)"
 
 
-def _check_sizes(frames: Sequence[Frame], settings: Settings) -> None:
-    first, block = frames[0], settings.layout.block
+def _check_sizes(frames: Sequence[Frame]) -> None:
+    first = frames[0]
     for frame in frames:
         if frame.size != first.size:
             raise ValueError(
                 f"{_describe(frame)}, but {_describe(first)}; give a video's frames one size"
             )
-    if not settings.resizes and (first.size[0] % block or first.size[1] % block):
-        raise ValueError(
-            f"{_describe(first)}, but with do_resize=False both sides must be multiples of "
-            f"{block}; resize it first, or pass do_resize=True"
-        )
+
+
+def _advice(error: SizeRefused, settings: Settings) -> str:
+    side = settings.token_pixels
+    if not settings.resizes:
+        return f"with do_resize=False both sides must be multiples of {side}, so resize it first"
+    if "aspect" in str(error) or "nothing" in str(error):
+        return "crop or pad it"
+    if "larger than factor" in str(error):
+        return f"enlarge or pad it to {side} pixels each way"
+    return "check the pixel budget"
 
 
 def _outline(
     processor: Any, settings: Settings, frames: Sequence[Frame], device: torch.device
 ) -> Outline:
-    _check_sizes(frames, settings)
+    _check_sizes(frames)
     try:
         return outline_of(processor, settings, len(frames), frames[0].size, device)
     except SizeRefused as error:
-        advice = "crop or pad it" if "aspect" in str(error) else "check the pixel budget"
-        raise SizeRefused(f"{_describe(frames[0])}: {error}; {advice}") from error
+        refusal = f"{_describe(frames[0])}: {error}; {_advice(error, settings)}"
+        if isinstance(error, Unaligned):
+            raise Doubted("a picture is not whole tokens", refusal) from None
+        raise SizeRefused(refusal) from error
 
 
 def _check_total(clips: Sequence[Clip], layout: Layout) -> None:
@@ -155,6 +164,8 @@ def plan_job(
     natural_dtype = result_dtype(steps, first.dtype)
     dtype = options.output_dtype or outlines[0].cast or natural_dtype
     plan = Plan(clips, settings.layout, steps, dtype, device, options.cpu_exact or device == CPU)
+    if math.prod(plan.shape) != sum([math.prod(outline.shape) for outline in outlines]):
+        raise Declined("its output is not of the size that its patches make", surprising=True)
     if plan.resizes:
         check_filter(steps)
     return Job(plan, settings, outlines, processor._values_key)

@@ -57,7 +57,7 @@ class _Portable:
     def preprocess(self, *args: Any, **kwargs: Any) -> Any:
         wanted, *others = (kwargs.pop(name, None) or getattr(self, name) for name in _OPTIONS)
         if any(others):
-            raise ValueError("cpu_exact and input_divisor need the package; install hf_fastpatch")
+            raise ValueError("cpu_exact and input_divisor need the hf_fastpatch package")
         dtype = _OUTPUT_DTYPES.get(str(wanted).removeprefix("torch."))
         if wanted and not dtype:
             raise ValueError(f"output_dtype must be one of {[*_OUTPUT_DTYPES]}, not {wanted!r}")

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from enum import Enum
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,12 @@ from .steps import PillowSteps, TorchSteps, steps_for
 
 # These choose frames, or say how inputs are to be read; probes bring their own.
 NOT_PROBED = ("video_metadata", "fps", "num_frames", "input_data_format", "device")
+# The probes have budgets of their own, and a factor is the self-check's business.
+BUDGETS = (
+    *("min_pixels", "max_pixels", "max_soft_tokens", "min_image_tokens", "max_image_tokens"),
+    *("max_patches", "max_num_patches"),
+)
+_WITHOUT_WAY_OF_THEIR_OWN = {*NOT_PROBED, *BUDGETS, "rescale_factor"}
 
 
 @dataclass(slots=True)
@@ -32,6 +39,11 @@ class Settings:
     return_tensors: Any
     kind: object  # equal for calls that take the same way through upstream's code
     outlines: dict[object, Any] = field(default_factory=dict)  # planning's, by input size
+
+    @property
+    def token_pixels(self) -> int:
+        """The side of the smallest canvas that every class can cut."""
+        return math.lcm(self.layout.block, self.layout.patch * self.token[1])
 
 
 def _number(processor: Any, arguments: dict[str, Any], name: str | None) -> int:
@@ -70,11 +82,13 @@ def _steps(state: ClassState, arguments: dict[str, Any]) -> TorchSteps | PillowS
     return steps_for(state, upstream.resample_in(arguments), scale, mean, std)
 
 
-def _switches(arguments: dict[str, Any]) -> frozenset[tuple[str, Any]]:
+def _switches(processor: Any, arguments: dict[str, Any]) -> frozenset[tuple[str, Any]]:
+    """Any number may change the layout, whether it is passed or is read from the instance."""
     return frozenset(
         (name, value)
-        for name, value in arguments.items()
-        if name not in NOT_PROBED and (value is None or isinstance(value, (bool, str, Enum)))
+        for name, value in (*vars(processor).items(), *arguments.items())
+        if name not in _WITHOUT_WAY_OF_THEIR_OWN
+        and (value is None or isinstance(value, (Number, str, Enum)))
     )
 
 
@@ -101,7 +115,7 @@ def resolve(processor: Any, state: ClassState, kwargs: dict[str, Any]) -> Settin
             arguments["input_data_format"],
             "cpu" if steps.library == "pillow" else arguments.get("device"),
             arguments.get("return_tensors"),
-            (layout, steps.filter, _switches(arguments)),
+            (layout, steps.filter, _switches(processor, arguments)),
         )
     except KeyError as error:
         raise Declined(f"this version of transformers has no setting {error}", True) from error

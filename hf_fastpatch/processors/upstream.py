@@ -26,6 +26,7 @@ from PIL import Image
 from ..once import first_use
 from ..pictures import Array, Size
 from ..rebinding import Overlay, rebound
+from ..sources import downloads
 from .families import QWEN_IMAGES, Family
 
 if tuple(int(part) for part in transformers.__version__.split(".")[:2]) < (4, 57):
@@ -244,6 +245,18 @@ class Twins:
             _dry_run.reset(token)
 
 
+class _Absent(dict[str, Any]):
+    def __missing__(self, key: str) -> None:
+        return None
+
+
+def no_result() -> Any:
+    """For a batch in which no sample has a picture. A full processor may look up its grid."""
+    result = transformers.BatchFeature()
+    result.data = _Absent()
+    return result
+
+
 def resample_in(arguments: dict[str, Any]) -> Any:
     """Before 5.4 the torchvision classes resolve `resample` to `interpolation`."""
     return arguments["interpolation"] if "interpolation" in arguments else arguments["resample"]
@@ -267,11 +280,9 @@ def to_rgb(upstream: type, picture: Image.Image | Array) -> Array:
     return process(picture, do_convert_rgb=True, input_data_format=layout)
 
 
-def download(url: str) -> bytes:
-    """With the HTTP client that upstream's loader uses, so that proxies and certificates apply."""
-    if httpx := getattr(image_utils, "httpx", None):
-        return httpx.get(url, timeout=None, follow_redirects=True).content
-    return image_utils.requests.get(url, timeout=None).content
+def download(url: str, largest: int = downloads.LARGEST_IMAGE) -> bytes:
+    client = getattr(image_utils, "httpx", None) or image_utils.requests
+    return downloads.download(client, url, largest)
 
 
 def merged_keywords(processor: Any, kwargs: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -1,9 +1,7 @@
 """The video processors' side of a call."""
 
-import os
-import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,19 +9,20 @@ import torch
 from transformers.video_utils import make_batched_metadata
 
 from ..engines.portable.patches import as_tensor
-from ..plan import Frame
+from ..plan import MAX_FRAMES, Frame
 from ..sources.arrays import plain
 from ..sources.image_files import open_image
-from ..sources.locations import locate
+from ..sources.streams import as_numbers
+from ..sources.video_files import as_path, locate_video
 from . import upstream
 from .base import FastPatchMixin
 from .frames import Reading, read_frame, with_divisor
 from .loader import loader_for
 from .options import Options
-from .overrides import ClassState, Declined, is_foreign, state_of
+from .overrides import ClassState, Declined, Doubted, is_foreign, state_of
 from .planning import Job, plan_job
 from .settings import Settings, resolve
-from .video_files import read_video
+from .video_files import download_video, is_left_to, read_video
 from .video_inputs import FrameFiles, batch_videos
 
 
@@ -40,6 +39,35 @@ def _stand_in(video: Any, frames: list[Frame] | None) -> Any:
     return np.broadcast_to(np.uint8(0), (len(frames), 3, *frames[0].size))
 
 
+def _check_count(count: Any) -> None:
+    if isinstance(count, (int, float)) and count > MAX_FRAMES:
+        raise ValueError(
+            f"{count:,} frames of one video are past the output's limit of {MAX_FRAMES:,}; "
+            "lower num_frames or fps"
+        )
+
+
+def _within_limit(sampler: Callable[..., Any]) -> Callable[..., Any]:
+    _check_count(getattr(sampler, "keywords", {}).get("num_frames"))
+
+    def sample(**arguments: Any) -> Any:
+        _check_count(len(indices := sampler(**arguments)))
+        return indices
+
+    return sample
+
+
+def _chosen(index: int, frames: list[Frame], metadata: Any) -> list[Frame]:
+    try:
+        return [frames[int(number)] for number in as_numbers(metadata.frames_indices)]
+    except IndexError:
+        raise IndexError(
+            f"video {index} has {len(frames)} frames, and its metadata says "
+            f"{metadata.total_num_frames}. If they are sampled already, pass "
+            "do_sample_frames=False."
+        ) from None
+
+
 def _sampled(
     processor: Any, videos: list[Any], settings: Settings, options: Options
 ) -> tuple[list[list[Frame]], Any]:
@@ -49,6 +77,7 @@ def _sampled(
         sampler = settings.heard.preparation["sample_indices_fn"]
     except KeyError as error:
         raise Declined(f"this version of transformers has no setting {error}", True) from error
+    sampler = sampler and _within_limit(sampler)
     files = sum(len(video) for video in videos if isinstance(video, FrameFiles))
     reading = Reading.of(settings, options, files)
     whole = [_frames(i, v, reading) if isinstance(v, list) else None for i, v in enumerate(videos)]
@@ -57,26 +86,23 @@ def _sampled(
     for index, frames in enumerate(whole):
         if frames is None:
             frames, metadata[index] = read_video(processor.fetch_videos, videos[index], sampler)
-            frames = [with_divisor(frame, options.input_divisor) for frame in frames]
+            frames = [with_divisor(frame, options) for frame in frames]
         elif sampler:
-            chosen = metadata[index].frames_indices = sampler(metadata=metadata[index])
-            frames = [frames[int(number)] for number in chosen]
+            metadata[index].frames_indices = sampler(metadata=metadata[index])
+            frames = _chosen(index, frames, metadata[index])
         if not frames:
-            raise ValueError(f"no frame of video {index} was sampled; raise fps or num_frames")
+            raise Doubted(
+                "no frame was sampled",
+                f"video {index} is so short that no frame of it was sampled; pass "
+                "do_sample_frames=False to use every frame",
+            )
         clips.append(frames)
     return clips, metadata if any(whole) else tuple(metadata)
 
 
-def _as_path(source: Any, scope: ExitStack) -> str:
-    # Of strings, upstream lacks only these two forms. An own `fetch_videos` may know more.
-    if isinstance(source, str) and not source.lstrip().startswith(("file://", "data:")):
-        return source
-    content = locate(source, upstream.download).content
-    if isinstance(content, str):
-        return content
-    path = Path(scope.enter_context(tempfile.TemporaryDirectory()), "video")
-    path.write_bytes(content)
-    return os.fspath(path)
+def _as_path(fetch_videos: Any, source: Any, scope: ExitStack) -> Any:
+    file = None if is_left_to(fetch_videos, source) else locate_video(source, download_video)
+    return scope.enter_context(as_path(file)) if file else source
 
 
 class VideoMixin(FastPatchMixin):
@@ -143,15 +169,15 @@ class VideoMixin(FastPatchMixin):
         convert_rgb, layout = (
             self._setting(n, kwargs) for n in ("do_convert_rgb", "input_data_format")
         )
-        state, divisor = state_of(type(self)), options.input_divisor
-        reading = Reading(state, True, convert_rgb, layout, divisor=divisor)
+        reading = Reading(state_of(type(self)), True, convert_rgb, layout, options=options)
+        fetch = self.fetch_videos  # type: ignore[attr-defined]
 
         def stack(index: int, video: list[Any]) -> torch.Tensor:
             frames = _frames(index, video, reading)
             return torch.stack([as_tensor(plain(f.load()), f.device)[: f.channels] for f in frames])
 
         videos = [
-            stack(index, video) if isinstance(video, list) else _as_path(video, scope)
+            stack(index, video) if isinstance(video, list) else _as_path(fetch, video, scope)
             for index, video in enumerate(inputs)
         ]
         return videos, {**kwargs, "input_data_format": "channels_first"}

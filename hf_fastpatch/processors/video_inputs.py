@@ -4,15 +4,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from PIL import Image, ImageSequence
+from PIL import Image
 
+from ..sources import animations
 from ..sources.arrays import is_array
+from ..sources.decoder import is_decoder
 from ..sources.differences import is_strict, tell_of_difference
 from ..sources.locations import is_locatable, locate
-from .upstream import download
+from .video_files import download_video
 
-# Other formats use several frames for pages, or for a photo's preview.
-_ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")
 # In chat messages, lists stand for the batch, a conversation, and then one video's frames.
 _DEPTH_OF_FRAME_FILES = 2
 
@@ -31,17 +31,7 @@ class Batch(list[str]):
 
 
 def _is_animation(value: Any) -> bool:
-    animated = isinstance(value, Image.Image) and getattr(value, "is_animated", False)
-    return animated and value.format in _ANIMATIONS and not is_strict()
-
-
-def _frames_of(animation: Image.Image) -> list[Image.Image]:
-    name = getattr(animation, "filename", "") or "an opened animation"
-    tell_of_difference(name, ["several frames"], "transformers")
-    position = animation.tell()
-    frames = [frame.copy() for frame in ImageSequence.Iterator(animation)]
-    animation.seek(position)
-    return frames
+    return animations.is_animation(value) and not is_strict()
 
 
 def _is_frame(value: Any) -> bool:
@@ -53,18 +43,23 @@ def _sorted(value: Any, depth: int, open_frame: Callable[[Any], Any]) -> list[An
         if len(value) == 0:
             raise ValueError(f"a video of shape {tuple(value.shape)} has no frames")
         return [list(value)]
+    if _is_animation(value):
+        tell_of_difference(animations.name_of(value), ["several frames"], "transformers")
+        return [value]
     if _is_frame(value):
-        return [_frames_of(value) if _is_animation(value) else [value]]
+        return [[value]]
+    if is_decoder(value):
+        return [value]
     if is_locatable(value):
         # A stream may be readable only once.
-        return [locate(value, download).content if hasattr(value, "read") else value]
+        return [locate(value, download_video).content if hasattr(value, "read") else value]
     if not (isinstance(value, (list, tuple)) or is_array(value)):
         raise ValueError(f"videos holds a {type(value).__name__}; give frames, arrays or files")
     items = list(value)
     frames = sum(map(_is_frame, items))
     # Iterating over an animation gives one object again and again, which is not several videos.
-    animations = all(map(_is_animation, items)) and len(set(map(id, items))) == len(items)
-    if items and frames == len(items) and not animations:
+    apart = all(map(_is_animation, items)) and len(set(map(id, items))) == len(items)
+    if items and frames == len(items) and not apart:
         return [items]
     files = sum(map(is_locatable, items))
     if files and frames + files == len(items) and (frames or depth >= _DEPTH_OF_FRAME_FILES):
@@ -76,6 +71,6 @@ def batch_videos(videos: Any, open_frame: Callable[[Any], Any]) -> list[Any]:
     """Each video as a list of frames, or as the video file that it was given as."""
     if isinstance(videos, Batch):
         return videos.videos
-    if not (batch := _sorted(videos, 0, open_frame)):
+    if not (batch := _sorted(videos, 0, open_frame)) and not len(videos):
         raise ValueError("videos is an empty list; give at least one, or pass videos=None")
     return batch

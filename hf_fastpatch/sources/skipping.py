@@ -14,9 +14,13 @@ from typing import Any, NamedTuple
 import torch
 
 from . import h264
+from .decoder import opened, torchcodec_decoders
 from .h264 import require
+from .locations import Location
 
 _KEY, _CORRUPT, _HIDDEN = 1, 2, 4  # FFmpeg's packet flags; an edit list hides packets
+# Of the side data that a stream can have, what is known to change no pixel.
+_HARMLESS = {"CPB properties"}
 
 
 class _Packet(NamedTuple):
@@ -32,6 +36,8 @@ def _scan(demuxer: Any, parameters: Any) -> list[_Packet]:
     for position, packet in enumerate(demuxer):
         require(packet.pts is not None, "its frames have no times")
         require(not packet.flags & _CORRUPT, "it is damaged")
+        # Joined clips bring their parameters in this way, which a decoder must not miss.
+        require(not packet.side_data, "a packet has side data")
         header = stream.read(memoryview(packet.data.numpy()))
         require(header.starts_afresh == bool(packet.flags & _KEY), "a keyframe is not an IDR")
         require(header.starts_afresh or position, "it does not start with a keyframe")
@@ -86,21 +92,22 @@ def _decode(demuxer: Any, decoder: Any, needed: list[int]) -> Iterator[Any]:
 
 
 def decode_sparsely(
-    source: Any, metadata: Any, indices: Sequence[int], threads: int
+    file: Location, count: int, indices: Sequence[int], threads: int
 ) -> Iterator[torch.Tensor]:
-    """The frames at `indices`, which ascend.
+    """The frames at `indices`, which ascend, of a file that has `count` of them.
 
     Raises `h264.Doubt` for a stream that it cannot vouch for, normally before the first frame.
     """
-    from torchcodec.decoders import ColorConverter, Demuxer  # optional, and new in 1.0
-
-    demuxer = Demuxer(source, streams=metadata.stream_index)
+    decoders = torchcodec_decoders()
+    demuxer = opened(decoders.Demuxer, file, streams="video")
     (stream,) = demuxer.streams
     parameters = stream.codec_parameters
+    require(parameters.codec == "h264", "it is not H.264")
+    require(_HARMLESS.issuperset(parameters.coded_side_data or ()), "it is turned or annotated")
     require(parameters.video_delay, "it has no B-frames")
     packets = _scan(demuxer, parameters)
     times = sorted(packet.time for packet in packets if not packet.hidden)
-    require(len(times) == metadata.num_frames, "it reads differently the second time")
+    require(len(times) == count, "it reads differently the second time")
     wanted = {times[index] for index in indices}
     needed, left_out = _needed(packets, wanted)
     require(left_out, "every packet is needed")
@@ -108,7 +115,7 @@ def decode_sparsely(
 
     demuxer.seek(needed[-1] * parameters.time_base)
     frames = _decode(demuxer, stream.make_decoder("cpu", num_ffmpeg_threads=threads), needed)
-    converter = ColorConverter("cpu")
+    converter = decoders.ColorConverter("cpu")
     for index in indices:
         frame = next((frame for frame in frames if frame.pts >= times[index]), None)
         if frame is None or frame.pts != times[index]:
