@@ -7,29 +7,19 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..pictures import Pixels, Stored
+from .depths import fits_in_bytes, grey_in_eight_bits
 from .differences import is_strict, tell_of_difference
 from .views import view_of
 
 _SCANNED_AT_ONCE = 1 << 18  # pixels
 
 
-def to_eight_bits(image: Image.Image) -> Image.Image:
-    """Keep the high byte of 16-bit grey, which Pillow's own conversion clips to white."""
-    if not image.mode.startswith("I;16"):
-        return image
-    samples = np.asarray(image)
-    grey = Image.fromarray((samples >> 8).astype(np.uint8))
-    if (clear := image.info.get("transparency")) is not None:
-        grey.putalpha(Image.fromarray((samples != clear) * np.uint8(255)))
-    return grey
-
-
 def given_in_eight_bits(name: str, image: Image.Image, upstream: str) -> Image.Image:
-    """A user's own Pillow image, which differs on purpose only if it has 16 bits."""
-    if not image.mode.startswith("I;16") or is_strict():
+    """A user's own Pillow image, which differs on purpose only if it uses over 8 of 16 bits."""
+    if not image.mode.startswith("I;16") or is_strict() or fits_in_bytes(image):
         return image
     tell_of_difference(name, ["more than 8 bits"], upstream)
-    return to_eight_bits(image)
+    return grey_in_eight_bits(name, image)
 
 
 def has_transparency(image: Image.Image) -> bool:
@@ -50,9 +40,10 @@ def white_blend() -> NDArray[np.uint8]:
     return np.array(blended.getchannel(0))
 
 
-def on_white(image: Image.Image, orientation: int = 1) -> Stored:
+def on_white(image: Image.Image, orientation: int = 1, name: str = "an image") -> Stored:
     """A loaded image in RGB, with any transparency on white."""
-    image = to_eight_bits(image)
+    if image.mode.startswith("I;16"):
+        image = grey_in_eight_bits(name, image)
     mode, blend = ("RGBA", white_blend()) if has_transparency(image) else ("RGB", None)
     return Stored(image if image.mode == mode else image.convert(mode), orientation, blend)
 

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
+from .image_errors import BadImageData
+
 FetchUrl = Callable[[str], bytes]
 _LONGEST_NAME = 120
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class Location(NamedTuple):
@@ -32,7 +35,7 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_NAME else f"{text[:60]}..."
 
 
-def _public(url: str) -> str:
+def public_name(url: str) -> str:
     """Without the password and the query, which often holds a signature."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
@@ -40,17 +43,18 @@ def _public(url: str) -> str:
 
 def _from_base64(name: str, text: str) -> Location:
     try:
-        return Location(name, base64.decodebytes(text.encode()))
+        encoded = unquote_to_bytes(text) if "%" in text else text.encode()
+        # Padding that is not needed is ignored.
+        return Location(name, base64.decodebytes(encoded.translate(_FROM_URL_SAFE) + b"=="))
     except (binascii.Error, UnicodeError) as error:
-        raise ValueError(
-            f"{name} is neither a file that exists nor valid base64 ({error}); check the path, or "
-            "send the whole string"
+        raise BadImageData(
+            f"{name} is not valid base64 ({error}); check the path, or send the whole string"
         ) from error
 
 
 def _from_text(text: str, fetch_url: FetchUrl) -> Location:
     if is_url(text):
-        return Location(_public(text), fetch_url(text))
+        return Location(public_name(text), fetch_url(text))
     if os.path.exists(text):
         return Location(text, os.path.abspath(text))
     if text.startswith("file://"):
@@ -67,7 +71,7 @@ def _from_text(text: str, fetch_url: FetchUrl) -> Location:
         return Location(name, unquote_to_bytes(payload))
     # A dot or a backslash marks a mistyped path; no file is as short as 32 characters of base64.
     if len(trimmed) > 32 and "." not in trimmed and "\\" not in trimmed:
-        return _from_base64(name, trimmed)
+        return _from_base64(f"{name} (taken for base64, as no such file exists)", trimmed)
     return Location(_shortened(text), os.path.abspath(text))
 
 
