@@ -239,7 +239,8 @@ def test_the_sizes_that_upstream_takes_without_resizing(cls):
 )
 @pytest.mark.parametrize("do_resize", [True, False])
 def test_a_clip_so_short_that_no_frame_is_sampled(cls, do_resize):
-    clip, metadata = noise(1, 56, 56, 3), [{"total_num_frames": 1, "fps": 30, "duration": 1 / 30}]
+    clip = torch.from_numpy(noise(1, 3, 56, 56))
+    metadata = [{"total_num_frames": 1, "fps": 30, "duration": 1 / 30}]
     call = {"video_metadata": metadata, "do_resize": do_resize}
     actual = assert_same_outcome(cls, clip, do_sample_frames=True, **call)
     if isinstance(actual, Exception):

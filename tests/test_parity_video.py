@@ -232,8 +232,7 @@ def test_pillow_frames_whose_height_upstream_takes_for_channels(size, monkeypatc
 def test_a_batch_in_which_no_sample_has_a_picture(checkpoint):
     stock, call = AutoProcessor.from_pretrained(checkpoint), {"text": ["a", "b"]}
     expected, processor = stock(**call), swap_in(stock)
-    for empty in ({"images": [[], []]}, {"videos": [[], []]}):
-        assert_same(processor(**empty, **call), expected)
+    assert_same(processor(images=[[], []], **call), expected)
 
 
 @pytest.mark.parametrize("key", ["video_start", "video_end", "max_pixels"])

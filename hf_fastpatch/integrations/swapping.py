@@ -39,7 +39,7 @@ def _prepare_inputs(processor: Any, method: Any, *args: Any, **kwargs: Any) -> A
     images, text, videos, *rest = method(processor, *args, **kwargs)
     part = getattr(processor, "video_processor", None)
     if videos is not None and isinstance(part, VideoMixin) and part._receives_calls_directly():
-        videos = Batch(part._batch(videos)) or None
+        videos = Batch(part._batch(videos))
     return images, text, videos, *rest
 
 

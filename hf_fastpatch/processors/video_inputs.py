@@ -71,6 +71,6 @@ def batch_videos(videos: Any, open_frame: Callable[[Any], Any]) -> list[Any]:
     """Each video as a list of frames, or as the video file that it was given as."""
     if isinstance(videos, Batch):
         return videos.videos
-    if not (batch := _sorted(videos, 0, open_frame)) and not len(videos):
+    if not (batch := _sorted(videos, 0, open_frame)):
         raise ValueError("videos is an empty list; give at least one, or pass videos=None")
     return batch
