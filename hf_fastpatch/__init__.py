@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .integrations.hub import export as export
+    from .hub.exporting import export as export
     from .integrations.loading import disable as disable
     from .integrations.loading import enable as enable
+    from .integrations.qwen_vl_utils.functions import process_vision_info as process_vision_info
     from .integrations.swapping import swap_in as swap_in
-    from .integrations.vision_info import process_vision_info as process_vision_info
     from .processors.explaining import explain as explain
     from .processors.unpatching import unpatchify as unpatchify
 
@@ -23,8 +23,8 @@ _HOMES = {
     "disable": ".integrations.loading",
     "enable": ".integrations.loading",
     "explain": ".processors.explaining",
-    "export": ".integrations.hub",
-    "process_vision_info": ".integrations.vision_info",
+    "export": ".hub.exporting",
+    "process_vision_info": ".integrations.qwen_vl_utils.functions",
     "swap_in": ".integrations.swapping",
     "unpatchify": ".processors.unpatching",
 }

@@ -28,7 +28,7 @@ from contenders import RESIZERS, Contender, contenders, floor
 from whole_calls import WHOLE_CALLS, measure_whole_call
 from workloads import WORKLOADS
 
-from hf_fastpatch.engines import buffers
+from hf_fastpatch.engines.memory import pool
 from hf_fastpatch.engines.native import axes, core, float_axes
 from hf_fastpatch.processors import image
 
@@ -57,7 +57,7 @@ def inspect(call: Contender, inputs: Any) -> dict[str, Any]:
     peak = None
     if sys.platform == "linux" and not WARM.items() <= os.environ.items():
         gc.collect()
-        buffers._idle.clear()
+        pool._idle.clear()
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         before = _resident("VmRSS:")

@@ -11,7 +11,7 @@ python3 -c "import torch; torch.empty(1, device='$device')" || exit
 python3 setup.py --quiet build_ext --inplace || exit
 
 status=0
-python3 -m pytest -q tests/test_gpu.py || status=1
+python3 -m pytest -q tests/engines/test_gpu.py || status=1
 python3 scripts/benchmark_gpu.py --device "$device" || status=1
 for threads in 1 4 16; do
   printf '\nThe native engine on %s thread(s)\n' $threads

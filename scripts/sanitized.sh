@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs a command in a copy of the checkout whose core has ASan and UBSan built in.
-#   scripts/sanitized.sh python -m pytest tests/test_parity_images.py
+#   scripts/sanitized.sh python -m pytest tests/parity/test_images.py
 set -euo pipefail
 
 copy=$(mktemp -d)

@@ -15,7 +15,7 @@ from PIL import Image
 from transformers import AutoProcessor
 
 import hf_fastpatch
-from hf_fastpatch.processors.conformance import same_result
+from hf_fastpatch.processors.guards.conformance import same_result
 
 ONE_MEGAPIXEL = {"size": {"shortest_edge": 65536, "longest_edge": 1003520}}
 _BATCHES, _TIMED_BATCHES = 24, 12

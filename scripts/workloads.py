@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from hf_fastpatch.presets import PRESETS
+from hf_fastpatch.hub.presets import PRESETS
 from hf_fastpatch.processors import classes
+from hf_fastpatch.processors.compat import class_of
 from hf_fastpatch.processors.families import FAMILIES
-from hf_fastpatch.processors.upstream import class_of
 
 QWEN2, QWEN3, ALPAMAYO = (PRESETS[name].image for name in ("qwen2-vl", "qwen3-vl", "alpamayo"))
 PHONE = {**QWEN2, "max_pixels": 1003520}

@@ -18,12 +18,12 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-import tiny_models
+from support import tiny_models
 
 import hf_fastpatch
-from hf_fastpatch import once
 from hf_fastpatch.engines.native import core, sharing
 from hf_fastpatch.engines.native import engine as native
+from hf_fastpatch.report import once
 
 if core.MISSING:
     pytest.exit(f'{core.MISSING}. Run: pip install -e ".[test]"', 1)

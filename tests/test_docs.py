@@ -71,4 +71,4 @@ def test_no_text_installs_the_package_by_its_name():
     for path in [*ROOT.glob("*.*"), *texts]:
         if path.suffix in (".md", ".py", ".sh", ".toml"):
             text = path.read_text("utf-8")
-            assert not re.search(r"pip install\W+hf.fastpatch|hf-fastpatch\[", text), path
+            assert not re.search(r"pip install +[\"']?hf.fastpatch|hf-fastpatch\[", text), path

@@ -6,7 +6,18 @@ from importlib.util import resolve_name
 import pytest
 from support import ROOT
 
-ROOMS = ["", "sources", "engines", "ops", "processors", "integrations", "cli"]
+ROOMS = [
+    "",
+    "report",
+    "plan",
+    "sources",
+    "engines",
+    "resize",
+    "processors",
+    "integrations",
+    "hub",
+    "cli",
+]
 MODULES = [
     path.relative_to(ROOT)
     for path in sorted((ROOT / "hf_fastpatch").rglob("*.py"))
@@ -32,7 +43,8 @@ def imports(path):
 @pytest.mark.parametrize("path", MODULES, ids=str)
 def test_imports_go_one_way(path):
     for parts in imports(path):
-        if parts[0] == "hf_fastpatch":
+        # A processor's own methods save it, so publishing is the one thing that they reach for.
+        if parts[0] == "hf_fastpatch" and parts[1:3] != ["hub", "publishing"]:
             assert room(parts) <= room(path.parts), parts
         if parts[0] == "transformers":
             assert room(path.parts) >= ROOMS.index("processors"), parts

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from .. import __version__
-from ..presets import PRESETS
+from ..hub.presets import PRESETS
 from .terminal import printable
 
 

@@ -7,7 +7,7 @@ from typing import TextIO
 from tqdm import tqdm
 
 from ..engines.engine import forced
-from ..integrations.checkpoints import Checkpoint
+from ..hub.checkpoints import Checkpoint
 from .terminal import printable
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..integrations.hub import export
+from ..hub.exporting import export
 from .common import say
 
 

@@ -15,11 +15,11 @@ from tqdm import tqdm
 
 from .. import __version__
 from ..engines.threads import parallel_map
-from ..integrations.checkpoints import Checkpoint, differing_settings, settings_of
-from ..sources.differences import is_strict
+from ..hub.checkpoints import Checkpoint, differing_settings, settings_of
+from ..report.differences import is_strict
 from . import results, unnormalised
 from .common import checkpoint_from, complain, say
-from .files import Found, Search, with_ending
+from .search import Found, Search, with_ending
 from .terminal import describe
 
 _WAY_OUT = "pass --overwrite to replace it, or choose another output folder"

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..engines.values import same_bytes
-from ..processors.settings import layout_of
+from ..processors.fusing.settings import layout_of
 
 KEYWORDS = {"do_rescale": False, "do_normalize": False}
 

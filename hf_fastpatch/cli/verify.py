@@ -15,13 +15,13 @@ import transformers
 from tqdm import tqdm
 
 from ..engines.engine import forced
-from ..integrations.checkpoints import upstream_twin
+from ..hub.checkpoints import upstream_twin
 from ..integrations.loading import disable
-from ..processors.conformance import same_result
 from ..processors.explaining import explain
-from ..sources.image_files import FileImage
+from ..processors.guards.conformance import same_result
+from ..sources.images.files import FileImage
 from .common import checkpoint_from, say
-from .files import Found, Search
+from .search import Found, Search
 from .terminal import describe
 
 _GENERATED = 16, 3, 1080, 1920

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..once import first_use, say_once
-from ..plan import CPU, Layout, Plan
-from ..taps import RADIUS
+from ..plan.plans import CPU, Layout, Plan
+from ..plan.taps import RADIUS
+from ..report.once import first_use, say_once
 from .engine import Arithmetic, Engine, Forced, forced
 from .native import core
 from .native.engine import NativeEngine

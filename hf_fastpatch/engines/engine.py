@@ -5,12 +5,12 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ..once import first_use
+from ..report.once import first_use
 
 if TYPE_CHECKING:
     import torch
 
-    from ..plan import Plan, Steps
+    from ..plan.plans import Plan, Steps
 
 
 class Engine(Protocol):

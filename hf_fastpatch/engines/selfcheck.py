@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from ..pictures import Size, Stored
-from ..plan import CPU, Clip, Frame, Geometry, Layout, Plan
+from ..plan.pictures import Size, Stored
+from ..plan.plans import CPU, Clip, Frame, Geometry, Layout, Plan
 from ..sources.arrays import array_frame
 from .engine import Arithmetic, Engine
 from .native.variants import TELLING_PILLOW_SIZES, TELLING_SIZES

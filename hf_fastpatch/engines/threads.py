@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..once import first_use
+from ..report.once import first_use
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..plan import CPU, Steps
+from ..plan.plans import CPU, Steps
 from ..sources.views import tensor_view
 
 # The output types that the kernels write, by the names that they know them by.

@@ -6,8 +6,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ..once import say_once
 from ..processors.families import family_of
+from ..report.once import say_once
 from .hooks import Undo, when_imported, wrap_classmethod
 from .pillow import patch as patch_pillow
 from .registration import AUTO_CLASSES, register_with
@@ -51,7 +51,7 @@ _WRAPPED = {
 
 
 def _patch_qwen_vl_utils(package: ModuleType) -> Undo:
-    from .vision_info import patch
+    from .qwen_vl_utils.functions import patch
 
     return patch(package)
 

@@ -5,7 +5,7 @@ from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
-from ..once import first_use
+from ..report.once import first_use
 
 _FILTERS = {None: "bicubic", 2: "bilinear", 3: "bicubic"}  # as `Image.Resampling` numbers them
 # On small images and slivers, Pillow finishes in the time that we take to work out the taps.
@@ -45,7 +45,7 @@ def patch(module: ModuleType) -> Callable[[], None]:
     ) -> Any:
         plain = box is None and reducing_gap is None and not args and not kwargs
         if plain and _is_covered(self, size, resample):
-            from ..ops.pillow import resize_image
+            from ..resize.images import resize_image
 
             box = (0, 0, *self.size)  # as in Pillow, from before loading, which can change it
             self.load()

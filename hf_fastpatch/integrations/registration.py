@@ -44,7 +44,7 @@ class _Registry:
 
     def _register(self, config: type) -> None:
         from ..processors.classes import ours_for
-        from ..processors.upstream import registered_in
+        from ..processors.compat import registered_in
 
         if config in registered_in(self._mapping):  # ours already, or the user's own
             return
@@ -73,7 +73,7 @@ class _Registry:
 
     def empty(self) -> None:
         while self._ours:
-            from ..processors.upstream import registered_in
+            from ..processors.compat import registered_in
 
             config, entry = self._ours.popitem()
             if registered_in(self._mapping).get(config) == entry:

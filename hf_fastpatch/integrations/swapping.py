@@ -9,19 +9,20 @@ from functools import cache, wraps
 from types import MethodType
 from typing import Any, TypeVar
 
-from ..processors import publishing, upstream
+from ..hub import publishing
+from ..processors import compat
 from ..processors.base import FastPatchMixin
 from ..processors.classes import import_name, ours_for
+from ..processors.inputs.messages import tell_of_ignored_keys, tidy_conversations
+from ..processors.inputs.video_batches import Batch
 from ..processors.options import INSTANCE_OPTIONS
 from ..processors.video import VideoMixin
-from ..processors.video_inputs import Batch
-from .messages import tell_of_ignored_keys, tidy_conversations
 
 Processor = TypeVar("Processor")
 
 
 def _parts(processor: Any) -> list[Any]:
-    if not isinstance(processor, upstream.ProcessorMixin):
+    if not isinstance(processor, compat.ProcessorMixin):
         return [processor]
     return [getattr(processor, name, None) for name in ("image_processor", "video_processor")]
 
@@ -68,7 +69,7 @@ def _own_attributes(processor: Any) -> dict[str, Any]:
 
 def _to_dict(processor: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
     """Upstream deep-copies the attributes, and through our methods would copy the tokenizer."""
-    return method(upstream.bare(type(processor), **_own_attributes(processor)), *args, **kwargs)
+    return method(compat.bare(type(processor), **_own_attributes(processor)), *args, **kwargs)
 
 
 def _reduce(processor: Any, method: Any, protocol: int) -> Any:
@@ -76,7 +77,7 @@ def _reduce(processor: Any, method: Any, protocol: int) -> Any:
 
 
 def _connected_blank(cls: type) -> Any:
-    processor = upstream.bare(cls)
+    processor = compat.bare(cls)
     _bind(processor)
     return processor
 
@@ -95,7 +96,7 @@ def _methods(cls: Any) -> dict[str, Callable[..., Any]]:
         "register_for_auto_class": _register,
         "to_dict": _to_dict,
         "__reduce_ex__": _reduce,
-        **upstream.full_processor_steps(cls, _merge_keywords, _prepare_inputs),
+        **compat.full_processor_steps(cls, _merge_keywords, _prepare_inputs),
     }
     return {name: around(name, wrapper) for name, wrapper in wrappers.items()}
 
@@ -134,6 +135,6 @@ def swap_in(processor: Processor) -> Processor:
         )
     for part, ours in swaps:
         part.__class__ = ours
-    if isinstance(processor, upstream.ProcessorMixin):
+    if isinstance(processor, compat.ProcessorMixin):
         connect(processor)
     return processor

@@ -7,14 +7,16 @@ from typing import Any, ClassVar
 import torch
 
 from ..engines.engine import forced
-from ..once import say_once
-from . import conformance, publishing, upstream
+from ..hub import publishing
+from ..report.once import say_once
+from . import compat
 from .families import Family
+from .fusing.job import Job
+from .fusing.outlines import SizeRefused
+from .fusing.settings import resolve
+from .guards import conformance
+from .guards.overrides import ClassState, Declined, Doubted, Refused, state_of
 from .options import INSTANCE_OPTIONS, Options, applied, refuse_overlap, take_options
-from .outlines import SizeRefused
-from .overrides import ClassState, Declined, Doubted, Refused, state_of
-from .planning import Job
-from .settings import resolve
 
 
 def leaves(value: Any) -> list[Any]:
@@ -44,12 +46,12 @@ class FastPatchMixin:
         if size is not None:
             kwargs["size"] = copy.copy(size)
         super().__init__(*args, **kwargs)
-        upstream.forget_options(self, INSTANCE_OPTIONS)
+        compat.forget_options(self, INSTANCE_OPTIONS)
 
     def to_dict(self) -> dict[str, Any]:
         # A Hub export's classes save upstream's type name too, so that they load without trust.
         exported = type(self).__name__.startswith("FastPatch")
-        source = upstream.bare(self._upstream, **vars(self)) if exported else self
+        source = compat.bare(self._upstream, **vars(self)) if exported else self
         saved: dict[str, Any] = self._upstream.to_dict(source)
         for option in INSTANCE_OPTIONS:
             saved.pop(option, None)
@@ -96,7 +98,7 @@ class FastPatchMixin:
     def _run(self, inputs: Any, kwargs: dict[str, Any]) -> Any:
         options = take_options(self, kwargs)
         if not (inputs := self._gather(inputs, kwargs)):
-            return upstream.no_result()
+            return compat.no_result()
         if options.out is not None:
             refuse_overlap(options.out, leaves(inputs))
         try:
@@ -124,7 +126,7 @@ class FastPatchMixin:
         with ExitStack() as scope:
             inputs, kwargs = self._for_upstream(inputs, options, kwargs, scope)
             device = None
-            if options.cpu_exact and not upstream.uses_pillow(self._upstream):
+            if options.cpu_exact and not compat.uses_pillow(self._upstream):
                 device = kwargs.get("device", getattr(self, "device", None))
                 if device is None:
                     first = leaves(inputs)[0]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from . import upstream
+from . import compat
 from .families import QWEN2_VIDEO, QWEN3_VIDEO, QWEN_IMAGES, family_named, family_of
 from .image import ImageMixin
 from .options import INSTANCE_OPTIONS
@@ -35,8 +35,8 @@ def ours_for(cls: Any) -> Any:
     if cls in _made:
         return _made[cls]
     family = family_of(cls)
-    if not family or cls is not upstream.class_of(
-        family, "pillow" if upstream.uses_pillow(cls) else "torch"
+    if not family or cls is not compat.class_of(
+        family, "pillow" if compat.uses_pillow(cls) else "torch"
     ):
         return None
     mixin = VideoMixin if family.is_video else ImageMixin
@@ -45,7 +45,7 @@ def ours_for(cls: Any) -> Any:
         for name in ("__init__", "preprocess", "fetch_images", "to_dict")
         if hasattr(mixin, name)
     }
-    namespace |= upstream.declaring(cls, INSTANCE_OPTIONS)
+    namespace |= compat.declaring(cls, INSTANCE_OPTIONS)
     attributes = {
         "__module__": __name__,
         "__doc__": cls.__doc__,
@@ -58,7 +58,7 @@ def ours_for(cls: Any) -> Any:
 def import_name(cls: type) -> str:
     """Where a user finds our subclass of one of upstream's classes."""
     for name, row in _PUBLIC.items():
-        if upstream.class_of(*row) is cls:
+        if compat.class_of(*row) is cls:
             return f"hf_fastpatch.{name}"
     return f"{__name__}.{cls.__name__}"
 
@@ -66,9 +66,9 @@ def import_name(cls: type) -> str:
 def __getattr__(name: str) -> Any:
     """A class by its public name, or by its own, which is how pickle asks for it."""
     if name in _PUBLIC:
-        return ours_for(upstream.class_of(*_PUBLIC[name]))
+        return ours_for(compat.class_of(*_PUBLIC[name]))
     if family := family_named(name):
         for library in ("torch", "pillow"):
-            if (cls := upstream.class_of(family, library)) and cls.__name__ == name:
+            if (cls := compat.class_of(family, library)) and cls.__name__ == name:
                 return ours_for(cls)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,15 +7,15 @@ import numpy as np
 from PIL import Image
 
 from ..engines.choice import choose
-from ..pictures import Size
+from ..plan.pictures import Size
 from ..sources.arrays import is_array
-from . import upstream
+from . import compat
 from .base import FastPatchMixin
-from .frames import Reading, read_frame
+from .fusing.job import Job
+from .fusing.settings import layout_of, token_of
+from .guards.overrides import Declined, state_of
+from .inputs.frames import Reading, read_frame
 from .options import take_options
-from .overrides import Declined, state_of
-from .planning import Job
-from .settings import layout_of, token_of
 
 _PARTS = {"image_processor": "images_kwargs", "video_processor": "videos_kwargs"}
 
@@ -136,9 +136,9 @@ def _keywords_for(processor: Any, name: str, kwargs: dict[str, Any]) -> dict[str
     if not hasattr(processor, name):
         flat = {key: value for key, value in kwargs.items() if key not in _PARTS.values()}
         return {**flat, **kwargs.get(_PARTS[name], {})}
-    merged = upstream.merged_keywords(processor, kwargs)[_PARTS[name]]
+    merged = compat.merged_keywords(processor, kwargs)[_PARTS[name]]
     # The rest, as in the Omni processors, are for the full processor itself.
-    declared = upstream.declared_keywords(getattr(processor, name)) or merged
+    declared = compat.declared_keywords(getattr(processor, name)) or merged
     return {key: value for key, value in merged.items() if key in declared}
 
 

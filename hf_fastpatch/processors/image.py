@@ -8,16 +8,16 @@ import torch
 from PIL import Image
 
 from ..sources.arrays import is_array
-from ..sources.image_files import FileImage, open_image
+from ..sources.images.files import FileImage, open_image
 from ..sources.locations import is_locatable
-from . import upstream
+from . import compat
 from .base import FastPatchMixin
-from .frames import Reading, digestible, read_frame
-from .loader import loader_for
+from .fusing.job import Job, plan_job
+from .fusing.settings import Settings, resolve
+from .guards.overrides import ClassState, state_of
+from .inputs.frames import Reading, digestible, read_frame
+from .inputs.loader import loader_for
 from .options import Options
-from .overrides import ClassState, state_of
-from .planning import Job, plan_job
-from .settings import Settings, resolve
 
 _recent_settings: dict[object, Settings] = {}
 _DEPRECATED = frozenset(("min_pixels", "max_pixels"))
@@ -46,7 +46,7 @@ def _settings(processor: Any, state: ClassState, kwargs: dict[str, Any]) -> Sett
         settings = _recent_settings[key] = resolve(processor, state, kwargs)
     elif kwargs and not (
         _DEPRECATED.isdisjoint(kwargs)
-        and kwargs.keys() <= upstream.declared_keywords(processor).keys()
+        and kwargs.keys() <= compat.declared_keywords(processor).keys()
     ):
         state.twins.listen(processor, kwargs)  # upstream warns of these at every call
     return settings

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ..plan import Layout
+from ..plan.plans import Layout
 from .families import Family, family_named
-from .settings import layout_of
+from .fusing.settings import layout_of
 
 Grid = tuple[int, int, int]
 

@@ -8,22 +8,22 @@ import numpy as np
 import torch
 from transformers.video_utils import make_batched_metadata
 
-from ..engines.portable.patches import as_tensor
-from ..plan import MAX_FRAMES, Frame
+from ..engines.portable.writing import as_tensor
+from ..plan.plans import MAX_FRAMES, Frame
 from ..sources.arrays import plain
-from ..sources.image_files import open_image
-from ..sources.streams import as_numbers
-from ..sources.video_files import as_path, locate_video
-from . import upstream
+from ..sources.images.files import open_image
+from ..sources.video.files import as_path, locate_video
+from ..sources.video.streams import as_numbers
+from . import compat
 from .base import FastPatchMixin
-from .frames import Reading, read_frame, with_divisor
-from .loader import loader_for
+from .fusing.job import Job, plan_job
+from .fusing.settings import Settings, resolve
+from .guards.overrides import ClassState, Declined, Doubted, is_foreign, state_of
+from .inputs.frames import Reading, read_frame, with_divisor
+from .inputs.loader import loader_for
+from .inputs.video_batches import FrameFiles, batch_videos
+from .inputs.video_files import download_video, is_left_to, read_video
 from .options import Options
-from .overrides import ClassState, Declined, Doubted, is_foreign, state_of
-from .planning import Job, plan_job
-from .settings import Settings, resolve
-from .video_files import download_video, is_left_to, read_video
-from .video_inputs import FrameFiles, batch_videos
 
 
 def _frames(index: int, video: list[Any], reading: Reading) -> list[Frame]:
@@ -160,7 +160,7 @@ class VideoMixin(FastPatchMixin):
                 "videos=[[[first, second, ...]]]"
             )
         for key, value in settings.heard.additions.items():
-            job.additions[key] = metadata if value is upstream.METADATA else value
+            job.additions[key] = metadata if value is compat.METADATA else value
         return job
 
     def _for_upstream(

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..pictures import Array, Picture, Pixels, Stored
-from ..plan import Frame
+from ..plan.pictures import Array, Picture, Pixels, Stored
+from ..plan.plans import Frame
 from .views import view_of
 
 _BLENDED_AT_ONCE = 1 << 18  # pixels

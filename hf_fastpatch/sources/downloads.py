@@ -6,7 +6,7 @@ from contextlib import closing
 from http import HTTPStatus
 from typing import Any
 
-from .image_errors import UnreadableImage
+from .errors import UnreadableImage
 from .locations import public_name
 
 LARGEST_IMAGE, LARGEST_VIDEO = 2 << 30, 8 << 30  # bytes

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
-from .image_errors import BadImageData
+from .errors import BadImageData
 
 FetchUrl = Callable[[str], bytes]
 _LONGEST_NAME = 120

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..pictures import SIDEWAYS, Picture, Pixels, Stored
+from ..plan.pictures import SIDEWAYS, Picture, Pixels, Stored
 from .pillow_memory import Borrowed, blocks_of
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...pictures import Picture, Size, size_of
+from ...plan.pictures import Picture, Size, size_of
+from ...plan.taps import integer_taps
 from ...sources.views import view_of
-from ...taps import integer_taps
 from .core import core
 from .variants import Variant
 

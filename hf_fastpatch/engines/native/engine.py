@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ...pictures import Picture, Size, Stored, size_of
-from ...plan import CPU, Plan, Slab, Steps
+from ...plan.pictures import Picture, Size, Stored, size_of
+from ...plan.plans import CPU, Plan, Slab, Steps
 from ...sources.arrays import plain
 from ...sources.views import tensor_view, view_of
 from ..threads import parallel_map

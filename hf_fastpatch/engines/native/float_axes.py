@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...pictures import Size
-from ...taps import RADIUS, Taps, identity_taps
+from ...plan.pictures import Size
+from ...plan.taps import RADIUS, Taps, identity_taps
 from .axes import Resize
 from .core import core
 from .variants import Variant

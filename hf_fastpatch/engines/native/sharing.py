@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...pictures import Picture
-from ...plan import Layout, Slab
+from ...plan.pictures import Picture
+from ...plan.plans import Layout, Slab
 from ..threads import parallel_map
 
 # Less memory traffic than this does not repay waking a thread.

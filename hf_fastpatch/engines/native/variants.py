@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...pictures import Size
+from ...plan.pictures import Size
 
 Counts = NDArray[np.int32]
 

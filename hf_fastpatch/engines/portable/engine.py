@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from ...pictures import Pixels
-from ...plan import Geometry, Plan, Slab
+from ...plan.pictures import Pixels
+from ...plan.plans import Geometry, Plan, Slab
 from ...sources.arrays import plain
 from ..threads import parallel_map
-from .patches import write_patches
+from .writing import write_patches
 
 
 def loaded_slabs(slabs: Sequence[Slab]) -> Iterator[tuple[Slab, list[Pixels]]]:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...pictures import Size
-from ...plan import CPU, Plan, Steps
-from ...taps import integer_taps
+from ...plan.pictures import Size
+from ...plan.plans import CPU, Plan, Steps
+from ...plan.taps import integer_taps
 from ..portable.engine import loaded_slabs
 from ..values import ELEMENTS, kernel_values
 from . import kernel

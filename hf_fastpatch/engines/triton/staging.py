@@ -12,10 +12,10 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from ...pictures import Pixels
-from ...plan import CPU
+from ...plan.pictures import Pixels
+from ...plan.plans import CPU
 from ...sources.views import tensor_view, view_of
-from ..portable.patches import as_tensor
+from ..portable.writing import as_tensor
 
 # The host waits for the stream once this much of its pinned memory is queued.
 _MOST_PINNED_BYTES = 256 << 20

@@ -1,0 +1,1 @@
+"""Memory for outputs, which is kept and used again."""

@@ -1,0 +1,33 @@
+"""Running a plan."""
+
+from dataclasses import replace
+
+import torch
+
+from ..plan.plans import CPU, Plan
+from ..sources.views import tensor_view
+from .choice import choose
+from .memory.pool import allocate
+
+
+def _clear_spare_rows(plan: Plan, out: torch.Tensor) -> None:
+    # On the CPU, NumPy does it: torch would start OpenMP, which hangs in a forked child.
+    rows = tensor_view(out) if out.is_cpu else out
+    for slab in plan.slabs():
+        rows[slab.rows.stop : slab.rows.stop + slab.geometry.spare_rows] = 0
+
+
+def run(plan: Plan, out: torch.Tensor | None = None) -> torch.Tensor:
+    """The plan's patches, one to a row. `out` is contiguous, and of the plan's shape and type."""
+    choice = choose(plan)
+    if out is None:
+        out = allocate(plan.shape, plan.output_dtype, plan.device)
+    if choice.on_cpu:
+        on_host = allocate(plan.shape, plan.output_dtype, CPU)
+        choice.engine.write(replace(plan, device=CPU), on_host)
+        out.copy_(on_host)
+    else:
+        choice.engine.write(plan, out)
+    if any(clip.geometry.spare_rows for clip in plan.clips):
+        _clear_spare_rows(plan, out)
+    return out

@@ -1,0 +1,77 @@
+"""An export's model card. Only numbers, licences and Hub ids go in, and never a local path."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from huggingface_hub import ModelCardData, metadata_load
+
+from .checkpoints import pixel_budget
+from .presets import PRESETS
+
+_PACKAGE = Path(__file__).parent.parent
+_TAG = "hf-fastpatch"
+_WORD = r"\w[\w.+-]*"
+_INHERITED = {
+    "license": _WORD,
+    "license_name": _WORD,
+    "license_link": r"https://\S+|LICENSE[\w.-]*",
+    "base_model": f"{_WORD}/{_WORD}",
+}
+
+
+def _text(name: str) -> str:
+    installed, in_a_clone = (parent / "model_cards" for parent in (_PACKAGE, _PACKAGE.parent))
+    return ((installed if installed.is_dir() else in_a_clone) / f"{name}.md").read_text("utf-8")
+
+
+def _family(settings: dict[str, Any], model_type: str) -> str:
+    if settings["patch_size"] == 16:
+        is_alpamayo = pixel_budget(settings) == pixel_budget(PRESETS["alpamayo"].image)
+        return "alpamayo" if is_alpamayo else "qwen3-vl"
+    return "qwen2.5-vl" if model_type.startswith(("qwen2_5", "qwen2.5")) else "qwen2-vl"
+
+
+def inherited(card: Path, repo_id: str | None) -> dict[str, Any]:
+    """The licence and the base model that an export takes from its source's card."""
+    source: dict[str, Any] = {}
+    with suppress(Exception):  # there may be no card, or no valid YAML in it
+        source = metadata_load(card) or {}
+    if repo_id and _TAG not in (source.get("tags") or ()):
+        source["base_model"] = repo_id
+
+    def fits(key: str, value: Any) -> bool:
+        valid = isinstance(value, str) and re.fullmatch(_INHERITED[key], value)
+        # Trainers write the folder that they started from as the base model.
+        return bool(valid) and not (key == "base_model" and Path(value).exists())
+
+    found = {}
+    for key in _INHERITED.keys() & source.keys():
+        values = source[key] if isinstance(source[key], list) else [source[key]]
+        if kept := [value for value in values if fits(key, value)]:
+            found[key] = kept[0] if len(kept) == 1 else kept
+    return found
+
+
+def card_for(
+    settings: dict[str, Any],
+    model_type: str,
+    metadata: dict[str, Any],
+    repo_id: str | None,
+    has_tokenizer: bool,
+) -> str:
+    family = _family(settings, model_type)
+    tags = ["image-processor", _TAG, family.replace("-", "_").replace(".", "_")]
+    header = ModelCardData(library_name="transformers", tags=tags, **metadata).to_yaml()
+    numbers = dict(zip(("min_pixels", "max_pixels"), pixel_budget(settings), strict=True))
+    numbers["patch_size"] = settings["patch_size"]
+    example = _text("example-chat" if has_tokenizer else "example-image").strip()
+    base_model = metadata.get("base_model")
+    body = Template(f"{_text(family)}\n{_text('usage')}".replace("$example", example)).substitute(
+        {name: f"{number:,.0f}" for name, number in numbers.items()},
+        repo_id=repo_id or "path/to/this/folder",
+        origin=f"`{base_model}`" if isinstance(base_model, str) else "the source checkpoint",
+    )
+    return f"---\n{header}\n---\n\n{body}"

@@ -1,0 +1,178 @@
+"""A checkpoint's image and video processors, from transformers' Auto classes or from a preset."""
+
+import copy
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ..integrations.loading import enable
+from ..plan.plans import MAX_OUTPUT_VALUES
+from ..processors import compat
+from ..processors.classes import ours_for
+from ..processors.explaining import explain
+from ..processors.families import family_named
+from .presets import PRESETS
+
+# Only some versions save these, or they say nothing of the output.
+_WITHOUT_EFFECT = (
+    *("auto_map", "image_processor_type", "processor_class", "video_processor_type"),
+    *("data_format", "default_to_square"),
+)
+
+
+def settings_of(part: Any) -> dict[str, Any]:
+    return json.loads(part.to_json_string())
+
+
+def pixel_budget(settings: dict[str, Any]) -> tuple[Any, Any]:
+    size = settings.get("size") or {}
+    return (
+        settings.get("min_pixels") or size.get("shortest_edge"),
+        settings.get("max_pixels") or size.get("longest_edge"),
+    )
+
+
+def budget_settings(fewest: int, most: int) -> dict[str, Any]:
+    """Versions differ in which of the two spellings they read."""
+    size = {"shortest_edge": fewest, "longest_edge": most}
+    return {"min_pixels": fewest, "max_pixels": most, "size": size}
+
+
+def _in_effect(settings: dict[str, Any]) -> dict[str, Any]:
+    result = {k: v for k, v in settings.items() if k not in _WITHOUT_EFFECT}
+    kind = settings.get("video_processor_type") or settings.get("image_processor_type", "")
+    result["the processor"] = family_named(kind) or kind
+    if None not in (budget := pixel_budget(settings)):
+        for key, value in budget_settings(*budget).items():
+            if result.get(key) == value:
+                del result[key]
+        result["the pixel budget"] = budget
+    return result
+
+
+def differing_settings(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    first, second = _in_effect(first), _in_effect(second)
+    return sorted(key for key in first | second if first.get(key) != second.get(key))
+
+
+def upstream_twin(part: Any) -> Any:
+    return part._upstream(**settings_of(part))
+
+
+@contextmanager
+def reporting(failure: str) -> Iterator[None]:
+    """For a bad config, transformers raises almost any type."""
+    try:
+        yield
+    except Exception as error:
+        kind = OSError if isinstance(error, OSError) else ValueError
+        raise kind(f"{failure}: {error or type(error).__name__}") from error
+
+
+def source_kind(source: str | Path, revision: str | None) -> str:
+    """A source is a folder, the name of a preset, or a Hub id, tried in that order."""
+    kind = "folder" if Path(source).is_dir() else "preset" if source in PRESETS else "hub"
+    if revision is not None and kind != "hub":
+        raise ValueError(f"{source} is a {kind}, and only a Hub id has revisions")
+    return kind
+
+
+def not_on_the_hub(source: str | Path) -> str:
+    presets = ", ".join(PRESETS)
+    return f"{source} is not a folder or a preset ({presets}), and it did not load from the Hub"
+
+
+class Checkpoint:
+    """Its parts are of our classes. No code of the checkpoint's own is run."""
+
+    def __init__(
+        self,
+        source: str | Path,
+        revision: str | None = None,
+        *,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        library: str = "torch",
+        name: str | None = None,
+    ) -> None:
+        self.name, self._source, self._revision = name or str(source), str(source), revision
+        self._kind = source_kind(source, revision)
+        loaded = self._load("image")
+        cls = self._our_class(loaded, library)
+        if type(loaded) is not cls:
+            loaded = self._load("image", cls)
+        if min_pixels is not None or max_pixels is not None:
+            settings = settings_of(loaded)
+            loaded = cls(**settings | self._budget(settings, min_pixels, max_pixels))
+        self.image = self._tried(loaded)
+
+    def _load(self, part: str, cls: Any = None) -> Any:
+        if self._kind == "preset":
+            settings = copy.deepcopy(getattr(PRESETS[self._source], part))
+            family = family_named(settings[f"{part}_processor_type"])
+            assert family
+            return (cls or ours_for(compat.class_of(family)))(**settings)
+        auto = getattr(transformers, f"Auto{part.title()}Processor")
+        failure = f"cannot load the {part} processor of {self.name}"
+        on_hub = self._kind == "hub" and part == "image"
+        # Upstream's own constructors would write the budget into their class's defaults.
+        with reporting(not_on_the_hub(self.name) if on_hub else failure), enable():
+            revision = {"revision": self._revision} if self._revision else {}
+            if cls:
+                return cls.from_pretrained(self._source, **revision)
+            return auto.from_pretrained(self._source, trust_remote_code=False, **revision)
+
+    def _our_class(self, loaded: Any, library: str = "torch") -> Any:
+        name = type(loaded).__name__
+        family = family_named(name)
+        if cls := family and compat.class_of(family, library):
+            return ours_for(cls)
+        form = " in a Pillow-based form" if family and library == "pillow" else ""
+        raise ValueError(f"{self.name} has a {name}, which hf_fastpatch does not support{form}")
+
+    def _budget(
+        self, settings: dict[str, Any], min_pixels: int | None, max_pixels: int | None
+    ) -> dict[str, Any]:
+        fewest, most = pixel_budget(settings)
+        if fewest is None or most is None:
+            raise ValueError(
+                f"{self.name} does not size its images by a pixel budget; leave out min and max "
+                "pixels, and change the settings in its config"
+            )
+        fewest, most = min_pixels or fewest, max_pixels or most
+        self._check_budget(fewest, most)
+        if fewest > most:
+            raise ValueError(f"min pixels ({fewest}) is above max pixels ({most}); give both")
+        return budget_settings(fewest, most)
+
+    def _check_budget(self, fewest: Any, most: Any) -> None:
+        for bound, value in (("min", fewest), ("max", most)):
+            if not (value is None or isinstance(value, (int, float))):
+                raise ValueError(
+                    f"the {bound} pixels of {self.name} must be a number, not {value!r}; "
+                    "correct its processor's config"
+                )
+        if 3 * (fewest or 0) > MAX_OUTPUT_VALUES:
+            raise ValueError(f"min pixels ({fewest}) is more than any output can hold; lower it")
+
+    def _tried(self, part: Any) -> Any:
+        """Bad settings are reported once, and not for each file."""
+        self._check_budget(*pixel_budget(settings_of(part)))
+        with reporting(f"the settings of {self.name} do not work"):
+            explain(part)
+        return part
+
+    @cached_property
+    def any_video(self) -> Any:
+        """Upstream's, where we have none in its place."""
+        return self._load("video")
+
+    @cached_property
+    def video(self) -> Any:
+        self._our_class(self.any_video)
+        return self._tried(self.any_video)

@@ -1,0 +1,1 @@
+"""Fast forms of qwen-vl-utils' functions."""

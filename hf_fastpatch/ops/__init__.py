@@ -1,1 +1,0 @@
-"""The ways in for callers that are not transformers' processors."""

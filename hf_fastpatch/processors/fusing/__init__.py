@@ -1,0 +1,1 @@
+"""From a call's settings and frames to a job for the engines."""

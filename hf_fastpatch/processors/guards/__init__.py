@@ -1,0 +1,1 @@
+"""What decides that upstream's own code has to run."""

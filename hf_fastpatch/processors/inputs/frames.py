@@ -1,0 +1,216 @@
+"""Turns whatever a user passes as a picture into a frame, under upstream's colour policy."""
+
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from transformers.image_utils import infer_channel_dimension_format
+
+from ...engines.threads import checking
+from ...plan.pictures import Array, Picture, Stored
+from ...plan.plans import CPU, Frame
+from ...report.differences import is_strict, tell_of_difference
+from ...sources.arrays import array_frame, plain
+from ...sources.images.files import FileImage
+from ...sources.images.modes import (
+    every_alpha_and_value,
+    given_in_eight_bits,
+    has_transparency,
+    on_white,
+    white_blend,
+)
+from .. import compat
+from ..fusing.settings import Settings
+from ..guards.overrides import ClassState
+from ..options import Options
+
+Blend = NDArray[np.uint8]
+
+
+class Reading(NamedTuple):
+    """What reading a picture needs to know, even where upstream's own code will take it on."""
+
+    state: ClassState
+    video: bool
+    convert_rgb: bool
+    data_format: str | None
+    normalizes_rgb: bool = False
+    options: Options = Options()
+    files: int = 1  # in the call
+
+    @classmethod
+    def of(cls, settings: Settings, options: Options, files: int) -> "Reading":
+        mean = settings.steps.mean
+        return cls(
+            settings.state,
+            settings.family.is_video,
+            settings.convert_rgb,
+            settings.data_format,
+            isinstance(mean, tuple) and len(mean) == 3,
+            options,
+            files,
+        )
+
+
+def _image_class(state: ClassState) -> Any:
+    """Upstream refuses frames with alpha, so they give what the same pictures give as images."""
+    return compat.TorchBackend if hasattr(state.upstream, "fetch_videos") else state.upstream
+
+
+@lru_cache(maxsize=64)
+def _upstreams_blend(state: ClassState, pillow: bool) -> Blend | None:
+    """What upstream makes of each alpha and value, or None if it refuses such input."""
+    ramps = every_alpha_and_value()
+    probe = Image.fromarray(ramps) if pillow else ramps.transpose(2, 0, 1).copy()
+    try:
+        with checking():
+            converted = compat.to_rgb(_image_class(state), probe)
+    except (AttributeError, TypeError, ValueError):
+        return None
+    return np.array(np.asarray(converted)[0]) if len(converted) == 3 else None
+
+
+def channels_first(name: str, array: Array, reading: Reading) -> Array:
+    if array.ndim == 2:
+        return array[None]
+    if array.ndim != 3:
+        raise ValueError(f"{name} has shape {tuple(array.shape)}; a picture has 2 or 3 dimensions")
+    first, _, last = array.shape
+    data_format = reading.data_format
+    if first == 1 and last > 4:  # grey, whatever layout was declared for the rest of the batch
+        data_format = "channels_first"
+    elif data_format is None:
+        sees_alpha = 4 in (first, last) and not reading.video
+        sees_alpha = sees_alpha and _upstreams_blend(reading.state, pillow=False) is not None
+        known = (1, 3) if {first, last} & {1, 3} and not sees_alpha else (1, 3, 4)
+        if first not in known and last not in known:
+            raise ValueError(
+                f"{name} has shape {tuple(array.shape)}, and neither its first nor its last "
+                "dimension is 1, 3 or 4 channels; reshape it, or pass input_data_format"
+            )
+        data_format = infer_channel_dimension_format(array, num_channels=known)
+    if data_format != "channels_last":
+        return array
+    return array.permute(2, 0, 1) if isinstance(array, torch.Tensor) else array.transpose(2, 0, 1)
+
+
+def _rgba_to_rgb(frame: Frame, pixels: Array, reading: Reading) -> Picture:
+    blend = _upstreams_blend(reading.state, pillow=False)
+    if blend is None:
+        if frame.dtype == torch.uint8:
+            return Stored(pixels, blend=white_blend())
+        if not frame.dtype.is_floating_point or pixels.min() < 0 or pixels.max() > 1:
+            raise ValueError(
+                f"{frame.name} has an alpha channel, so it must be uint8, or floats in 0..1"
+            )
+        return pixels[:3] * pixels[3:] + (1 - pixels[3:])
+    if frame.dtype == torch.uint8 and frame.device == CPU:
+        return Stored(pixels, blend=blend)
+    with checking():
+        own = np.array(pixels) if isinstance(pixels, np.ndarray) else pixels
+        return compat.to_rgb(_image_class(reading.state), own)
+
+
+def _read_array(name: str, array: Array, reading: Reading) -> Frame:
+    pixels = channels_first(name, array, reading)
+    # Where upstream has a result of its own for 1 or 4 channels, they are left for it to handle.
+    if reading.convert_rgb and len(pixels) == 1 and reading.normalizes_rgb:
+        shape = (3, *pixels.shape[1:])
+        is_tensor = isinstance(pixels, torch.Tensor)
+        pixels = pixels.expand(shape) if is_tensor else np.broadcast_to(pixels, shape)  # type: ignore[union-attr]
+    frame = array_frame(name, pixels)
+    means_rgb = reading.data_format is None or (reading.normalizes_rgb and not reading.video)
+    if reading.convert_rgb and frame.channels == 4 and means_rgb:
+        return replace(frame, channels=3, load=partial(_rgba_to_rgb, frame, pixels, reading))
+    return frame
+
+
+def _load_pillow(name: str, image: Image.Image) -> None:
+    try:
+        image.load()
+    except (AssertionError, AttributeError, OSError, SyntaxError, ValueError) as error:
+        where = f"{name} ({filename})" if (filename := getattr(image, "filename", "")) else name
+        raise OSError(
+            f"cannot read {where}: {error!r}. Its file must be complete, and still open."
+        ) from error
+
+
+def _pillow_to_rgb(image: Image.Image, reading: Reading) -> Picture:
+    if not has_transparency(image):
+        return image.convert("RGB")
+    if reading.video:  # upstream refuses such frames
+        return on_white(image)
+    # For images, upstream's rule depends on its version, and on how the transparency is stored.
+    with checking():
+        return compat.to_rgb(reading.state.upstream, image)
+
+
+def _read_pillow(name: str, image: Image.Image, reading: Reading) -> Frame:
+    if isinstance(image, FileImage) and image.pending:
+        return image.frame(f"{name} ({image.name})", reading.files)
+    _load_pillow(name, image)
+    size = image.height, image.width
+    keyed = "transparency" in image.info and reading.convert_rgb and not reading.video
+    # Upstream makes an array of a video's frames, and then has to guess where its channels are.
+    if reading.video and image.height in (1, 3) and image.mode == "RGB" and not reading.data_format:
+        if is_strict():
+            return _read_array(name, np.array(image), reading)
+        tell_of_difference(name, [f"a height of {image.height}"], "transformers")
+    if image.mode == "RGB" and not keyed:
+        return Frame(name, size, lambda: image)
+    image, converts = given_in_eight_bits(name, image, "transformers"), reading.convert_rgb
+    if converts and reading.video and len(image.getbands()) == 3:  # upstream takes these for RGB
+        if is_strict():
+            converts = False
+        else:
+            tell_of_difference(name, [f"{image.mode} colours"], "transformers")
+    if converts and image.mode == "RGBA":
+        # Not left to `load`: that may run on a thread that a conformance check is waiting for.
+        blend = white_blend() if reading.video else _upstreams_blend(reading.state, pillow=True)
+        stored = Stored(image, blend=blend if blend is not None and blend[0, 0] else None)
+        return Frame(name, size, lambda: stored)
+    if converts:
+        return Frame(name, size, partial(_pillow_to_rgb, image, reading), slow_to_load=True)
+    return array_frame(name, np.atleast_3d(np.array(image)).transpose(2, 0, 1))
+
+
+def _divided(picture: Picture, options: Options) -> Stored:
+    stored = picture if isinstance(picture, Stored) else Stored(picture)
+    return replace(stored, divisor=options.input_divisor or 0, cpu_exact=options.cpu_exact)
+
+
+def read_frame(name: str, picture: Any, reading: Reading) -> Frame:
+    if isinstance(picture, Image.Image):
+        frame = _read_pillow(name, picture, reading)
+    else:
+        frame = _read_array(name, picture, reading)
+    if 0 in frame.size:
+        height, width = frame.size
+        raise ValueError(
+            f"{frame.name} is {height}x{width} (height x width) and has no pixels; "
+            "check the crop that made it, or leave it out"
+        )
+    return with_divisor(frame, reading.options)
+
+
+def with_divisor(frame: Frame, options: Options) -> Frame:
+    if not options.input_divisor or frame.dtype != torch.uint8:
+        return frame
+    return replace(frame, dtype=torch.float32, load=lambda: _divided(frame.load(), options))
+
+
+def digestible(name: str, picture: Any, options: Options) -> Any:
+    """An image in a form that upstream's own code reads rightly."""
+    if isinstance(picture, Image.Image):
+        picture.load()
+        picture = given_in_eight_bits(name, picture, "transformers")
+    elif isinstance(picture, np.ndarray) and min(picture.strides, default=0) < 0:
+        picture = picture.copy()
+    if options.input_divisor and getattr(picture, "dtype", np.uint8) in (np.uint8, torch.uint8):
+        pixels = picture.convert("RGB") if isinstance(picture, Image.Image) else picture
+        return plain(_divided(pixels, options))
+    return picture

@@ -1,0 +1,1 @@
+"""Resizing one picture, with no plan, in each library's arithmetic."""

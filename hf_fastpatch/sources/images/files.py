@@ -1,0 +1,271 @@
+"""The one reader of image files. It measures them at once, and decodes them in their turn."""
+
+import io
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageFile
+
+from ...plan.pictures import SIDEWAYS, Stored, size_of
+from ...plan.plans import Frame
+from ...report.differences import has_told_of_difference, is_strict, tell_of_difference
+from ...report.once import first_use
+from ..arrays import as_image, plain
+from ..contents import why_no_media
+from ..errors import BadImageData, ForbiddenImage, MissingImage, OversizedImage, UnreadableImage
+from ..locations import FetchUrl, is_url, locate
+from ..regular_files import read_regular_file
+from ..views import view_of
+from . import depths, headers, png
+from .headers import DEEP, PARTIAL_FRAME
+from .modes import hides_colour, on_white, white_blend
+
+_ADVICE = "Give the path, URL, base64 or bytes of a complete image file."
+_HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"mif1", b"msf1")
+# Decoders of these formats differ in their pixels, so upstream's own comes first.
+_LOOSELY_SPECIFIED = ("AVIF", "HEIF")
+_BYTES_IN_SIXTEEN = "8-bit values stored in 16 bits"
+_LARGEST_COMPARED = 1 << 24  # pixels
+
+
+class Loader(NamedTuple):
+    """How the code that we stand in for reads files."""
+
+    name: str
+    fetch_url: FetchUrl
+    decode: Callable[[bytes], Any]  # a Pillow image, or a channels-first tensor
+
+
+@cache
+def _turns_by_xmp(loader: Loader) -> bool:
+    file = io.BytesIO()
+    Image.new("RGB", (2, 1)).save(file, "JPEG", xmp=b'<x tiff:Orientation="6"/>')
+    return size_of(_upstreams(loader, file.getvalue())) == (2, 1)
+
+
+@cache
+def _has_no_guard(loader: Loader) -> bool:
+    """Only the loaders that go through Pillow limit the number of pixels."""
+    Image.new("RGB", (1, 1)).save(file := io.BytesIO(), "JPEG")
+    return isinstance(_upstreams(loader, file.getvalue()), torch.Tensor)
+
+
+def _upstreams(loader: Loader, content: bytes) -> Any:
+    """What upstream's loader gives, or None if it refuses."""
+    with first_use, suppress(Exception):  # it imports its decoder when it needs one
+        return loader.decode(content)
+    return None
+
+
+def _pixels(picture: Any) -> Any:
+    if isinstance(picture, torch.Tensor):
+        return picture.numpy()
+    return np.hstack(view_of(plain(picture)).parts)
+
+
+_read_alike: set[object] = set()
+
+
+class FileImage(Image.Image):
+    """A file's first frame: upright, in 8-bit RGB, with transparency on white.
+
+    It is a Pillow image so that it passes transformers' checks between `fetch_images` and
+    `preprocess`. Using it as one loads it. Our engines take its `frame`, and drop the pixels after.
+    """
+
+    pending = _in_low_bytes = False
+
+    def __init__(self, name: str, content: bytes, loader: Loader) -> None:
+        super().__init__()
+        self.name, self._original, self._loader = name, content, loader
+        self._content, header = headers.open_header(content, partial(_has_no_guard, loader))
+        self.pages = headers.pages(header) if header.format == "TIFF" else [0]
+        header.seek(self.pages[0])
+        by_xmp = headers.has_xmp(header) and _turns_by_xmp(loader)
+        self._orientation = headers.orientation(header, by_xmp)
+        self.traits = headers.traits(header, self._content, self._orientation != 1)
+        self.file_format, self.file_mode = header.format, header.mode
+        self.file_info, self.unscaled = header.info.copy(), depths.unscaled_kind(header)
+        # Other formats' headers hold a decoder's memory, or have been moved through their frames.
+        self._unread = [header] if header.format in ("JPEG", "PNG") else []
+        self._size = header.size[::-1] if self._orientation in SIDEWAYS else header.size
+        self._mode, self.pending = "RGB", True
+
+    def _open(self) -> Image.Image:
+        with suppress(IndexError):
+            return self._unread.pop()
+        image = headers.open_lazily(self._content, partial(_has_no_guard, self._loader))
+        image.seek(self.pages[0])
+        return image
+
+    def _decode_png(self, image: Image.Image, threads: int) -> Any:
+        """Each decoder forgives faults that the other does not, so both have their turn."""
+        # The faster decoder holds the GIL, so Pillow overtakes it on three threads.
+        quick = threads < 3
+        if quick and (pixels := png.decode_plain(self._content, image)) is not None:
+            return pixels
+        try:
+            image.load()
+        except (OSError, SyntaxError, ValueError):
+            if quick or (pixels := png.decode_plain(self._content, image)) is None:
+                raise
+            return pixels
+        return image
+
+    def _decode(self, threads: int) -> Stored:
+        image = self._open()
+        deep_colour = DEEP in self.traits and depths.has_deep_colour(image)
+        if image.format == "PNG":
+            pixels = self._decode_png(image, threads)
+            if not (ImageFile.LOAD_TRUNCATED_IMAGES or png.is_whole(self._content, pixels)):
+                if is_strict() and (theirs := _upstreams(self._loader, self._original)) is not None:
+                    return Stored(theirs)
+                raise ValueError("it is truncated or damaged, and some of its rows are lost")
+            if pixels is not image:
+                blend = white_blend() if len(pixels) == 4 else None
+                return Stored(pixels, self._orientation, blend)
+        image.load()
+        if image.format == "PPM" and image.mode == "I":  # how Pillow opens 16-bit PGM
+            image = image.convert("I;16")
+        low = depths.colour_in_low_bytes(self.name, image, self._open) if deep_colour else None
+        if low or (image.mode.startswith("I;16") and depths.fits_in_bytes(image)):
+            self._in_low_bytes = True
+        return on_white(low or image, self._orientation, self.name)
+
+    def holds_bytes(self) -> bool:
+        """Whether `unscaled` values run from 0 to 255."""
+        with suppress(OSError, ValueError):
+            return depths.is_plainly_bytes(self._open())
+        return False
+
+    def _tell_if_upstream_differs(self, picture: Stored) -> None:
+        """Upstream decodes one file of each kind too, until one of them differs."""
+        traits = [_BYTES_IN_SIXTEEN if t == DEEP and self._in_low_bytes else t for t in self.traits]
+        kind = self._loader, self.file_format, self.file_mode, *traits
+        if not self.traits or kind in _read_alike or has_told_of_difference():
+            return
+        if picture.blend is None or self.width * self.height <= _LARGEST_COMPARED:
+            theirs = _upstreams(self._loader, self._original)
+            if theirs is None or np.array_equal(_pixels(theirs), _pixels(picture)):
+                if PARTIAL_FRAME not in traits:  # that depends on each file's palette
+                    _read_alike.add(kind)
+                return
+        tell_of_difference(self.name, traits, self._loader.name)
+
+    def decode(self, threads: int = 1) -> Stored:
+        """`threads` is the number that are decoding files at this time."""
+        try:
+            picture = self._decode(threads)
+            if size_of(picture) != (self.height, self.width):
+                raise ValueError("its pixels are not of the size that its header gives")
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's plugins raise many types
+            raise UnreadableImage(f"cannot read {self.name}: {error}. {_ADVICE}") from error
+        if picture.blend is not None and not hides_colour(picture.pixels):
+            picture = replace(picture, blend=None)
+            self.traits = [trait for trait in self.traits if trait != "transparency"]
+        self._tell_if_upstream_differs(picture)
+        return picture
+
+    def frame(self, name: str, files: int) -> Frame:
+        """`files` is the number of them in the call."""
+        load = partial(self.decode, min(files, torch.get_num_threads()))
+        return Frame(name, (self.height, self.width), load, slow_to_load=True)
+
+    def load(self) -> Any:
+        if self.pending:
+            self.im = as_image(self.decode()).im
+            self.pending = False
+        return super().load()
+
+
+def _read(name: str, path: str) -> bytes:
+    try:
+        return read_regular_file(path)
+    except (OSError, ValueError) as error:
+        kinds: Any = {FileNotFoundError: MissingImage, PermissionError: ForbiddenImage}
+        cause = getattr(error, "strerror", None) or error
+        raise kinds.get(type(error), UnreadableImage)(
+            f"cannot read {name}: {cause}. {_ADVICE}"
+        ) from error
+
+
+def _why_unreadable(name: str, content: bytes, error: Exception) -> str:
+    if cause := why_no_media(content):
+        return f"cannot read {name}: {cause}."
+    if content[4:8] == b"ftyp" and content[8:12] in _HEIF_BRANDS:
+        return (
+            f"cannot read {name}: it is a HEIC file, and no decoder for those is installed. Run "
+            "`pip install pillow-heif`, and call `pillow_heif.register_heif_opener()` first."
+        )
+    unknown = isinstance(error, Image.UnidentifiedImageError)
+    return (
+        f"cannot read {name}: {'it is in no known image format' if unknown else error}. {_ADVICE}"
+    )
+
+
+def _why_oversized(name: str, error: Exception) -> str:
+    if isinstance(error, headers.TooManyPixels):
+        limit = f"{headers.MOST_PIXELS:,} pixels, the limit"
+    else:
+        limit = f"{2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels, the limit of Pillow's guard"
+    return (
+        f"cannot read {name}: it has over {limit} against a decompression bomb. If you trust the "
+        "file, set PIL.Image.MAX_IMAGE_PIXELS to its number of pixels, or to None."
+    )
+
+
+def _is_upstreams_to_read(image: FileImage) -> bool:
+    if image.unscaled:
+        return is_strict() or (len(image.pages) == 1 and image.holds_bytes())
+    if image.traits == [PARTIAL_FRAME]:
+        return True
+    is_special = bool(image.traits) or len(image.pages) > 1
+    return is_strict() if is_special else image.file_format in _LOOSELY_SPECIFIED
+
+
+def open_image(source: Any, loader: Loader) -> Any:
+    """A `FileImage` of anything that `is_locatable`, with the bytes that the file holds now.
+
+    Where upstream's loader has to decode the file, its own result is returned.
+    """
+    name, content = locate(source, loader.fetch_url)
+    is_text = isinstance(content, bytes) and isinstance(source, str) and not is_url(source)
+    content = content if isinstance(content, bytes) else _read(name, content)
+    refusal = BadImageData if is_text else UnreadableImage
+    try:
+        image = FileImage(name, content, loader)
+    except Image.DecompressionBombError as error:
+        raise OversizedImage(_why_oversized(name, error)) from error
+    except headers.StartsProgram:
+        raise UnreadableImage(
+            f"cannot read {name}: it is PostScript, or an IPTC file that can hold it, and reading "
+            "that runs a program. If you trust the file, convert it to PNG first."
+        ) from None
+    except Exception as error:  # Pillow's plugins raise many types
+        if (theirs := _upstreams(loader, content)) is not None:
+            return theirs
+        raise refusal(_why_unreadable(name, content, error)) from error
+
+    if _is_upstreams_to_read(image) and (theirs := _upstreams(loader, content)) is not None:
+        return theirs
+    if len(image.pages) > 1:
+        raise BadImageData(
+            f"{name} is a TIFF of {len(image.pages)} pages, and an image is one picture. Pass its "
+            "pages: [page.copy() for page in PIL.ImageSequence.Iterator(PIL.Image.open(path))]"
+        )
+    if image.unscaled:
+        signed = ".view('int8')" if image.file_mode == "L" else ""  # Pillow drops the sign
+        raise UnreadableImage(
+            f"cannot read {name}: it holds {image.unscaled} values, and does not say which are "
+            "black and white. Choose those, and pass `PIL.Image.fromarray(numpy.interp("
+            f"numpy.asarray(PIL.Image.open(path)){signed}, (black, white), (0, 255))"
+            ".astype('uint8'))`."
+        )
+    return image

@@ -1,0 +1,1 @@
+"""Video files, decoders and animations as frames."""

@@ -1,0 +1,278 @@
+"""A DataLoader worker's outputs travel in reused shared memory, and none is ever overwritten.
+
+Batch n is full of the number n. This file imports no transformers, so that workers spawn quickly.
+"""
+
+import io
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.multiprocessing as multiprocessing
+from torch.utils.data import DataLoader, IterableDataset
+
+from hf_fastpatch.engines.memory import shared
+from hf_fastpatch.engines.memory.pool import allocate
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+fork = multiprocessing.get_context("fork") if sys.platform == "linux" else None
+
+
+def make(number, rows=256, dtype=torch.float32):
+    return allocate((rows, 1024), dtype, torch.device("cpu")).fill_(number)
+
+
+def batches(count=24, collate=make, **options):
+    options = {"multiprocessing_context": "fork", "timeout": 200, **options}
+    return DataLoader(range(count), None, num_workers=1, collate_fn=collate, **options)
+
+
+def holds(values, number):
+    return bool((values == number).all())
+
+
+def buffer_of(values):
+    """The pooled file that a tensor lies in, or None."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(address, 16) for address in line.split()[0].split("-"))
+        if start <= values.data_ptr() < end and "memfd:hf_fastpatch" in line:
+            return line.split()[4]
+    return None
+
+
+def assert_reused(buffers):
+    pooled = [buffer for buffer in buffers if buffer]
+    assert len(set(pooled)) < len(pooled)
+
+
+def pool_size():
+    buffers = shared._pool.buffers
+    return len(buffers), sum(buffer.size for buffer in buffers), len(os.listdir("/proc/self/fd"))
+
+
+@pytest.fixture
+def file_system_strategy():
+    multiprocessing.set_sharing_strategy("file_system")
+    yield
+    multiprocessing.set_sharing_strategy("file_descriptor")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+def test_a_few_buffers_serve_an_epoch_of_any_sizes(dtype):
+    sizes, seen = [1024 + 64 * (number % 3) for number in range(40)], []
+    for number, batch in enumerate(batches(40, lambda n: make(n, sizes[n], dtype))):
+        assert holds(batch, number) and batch.dtype == dtype
+        assert batch.untyped_storage().nbytes() == sizes[number] * 1024 * dtype.itemsize
+        seen.append(buffer_of(batch))
+    assert all(seen[4:]) and len(set(seen)) < 20
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda values: values[5:],
+        lambda values: values.numpy()[3:],
+        np.from_dlpack,
+        lambda values: torch.empty(0).set_(values.untyped_storage()),
+    ],
+)
+def test_views_kept_for_epochs_of_a_persistent_worker(keep):
+    loader, kept, seen = batches(12, persistent_workers=True), [], []
+    for _ in range(3):
+        for number, batch in enumerate(loader):
+            seen.append(buffer_of(batch))
+            kept += [(keep(batch), number)] * (number % 5 == 4)
+    assert_reused(seen)
+    assert all(holds(values, number) for values, number in kept)
+
+
+class Slices(IterableDataset):
+    def __iter__(self):
+        for number in range(8):
+            yield from make(number).chunk(16)
+
+
+def storages(tensors):
+    return len({tensor.untyped_storage().data_ptr() for tensor in tensors})
+
+
+def test_slices_sent_one_by_one_share_a_storage_and_a_descriptor():
+    before = len(os.listdir("/proc/self/fd"))
+    kept = list(DataLoader(Slices(), None, num_workers=1, multiprocessing_context="fork"))
+    assert all(holds(values, index // 16) for index, values in enumerate(kept))
+    assert buffer_of(kept[-1]) and storages(kept) == 8
+    assert len(os.listdir("/proc/self/fd")) < before + 8 + 16
+    torch.save(kept[-16:], file := io.BytesIO())
+    assert file.tell() < 1.1 * sum(values.nbytes for values in kept[-16:])
+
+
+def test_slices_passed_on_to_a_third_process_share_a_storage():
+    inbox, verdict = fork.SimpleQueue(), fork.SimpleQueue()
+    fork.Process(
+        target=lambda: verdict.put(storages(list(iter(inbox.get, None)))), daemon=True
+    ).start()
+    for batch in batches(8):
+        for values in batch.chunk(4):
+            inbox.put(values)
+    inbox.put(None)
+    assert verdict.get() == 8
+
+
+def test_outputs_that_the_worker_keeps():
+    kept = []
+
+    def collate(number):
+        batch = make(number)
+        kept.extend([(batch.numpy()[1:], number)] * (number % 5 == 4))
+        assert all(holds(*pair) for pair in kept)
+        return batch
+
+    assert_reused([buffer_of(batch) for batch in batches(collate=collate)])
+
+
+def test_a_thread_that_copies_batches_as_pinning_does(monkeypatch):
+    seen = []
+
+    def pin_memory(batch, *_):
+        seen.append(buffer_of(batch))
+        return batch.clone()
+
+    # Real pinning needs an accelerator. Its thread and queues are torch's own here.
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    pinned = list(batches(pin_memory=True))
+    assert_reused(seen)
+    assert all(holds(batch, number) for number, batch in enumerate(pinned))
+
+
+def test_batches_passed_on_to_a_third_process():
+    inbox, verdict = fork.SimpleQueue(), fork.SimpleQueue()
+
+    def third():
+        kept = list(iter(inbox.get, None))
+        verdict.put([holds(*pair) and bool(buffer_of(pair[0])) for pair in kept])
+
+    process, seen = fork.Process(target=third, daemon=True), []
+    process.start()
+    for number, batch in enumerate(batches()):
+        seen.append(buffer_of(batch))
+        if number % 5 == 4:
+            inbox.put((batch, number))
+    inbox.put(None)
+    assert verdict.get() == [True] * 4
+    assert_reused(seen)
+
+
+def test_a_fork_of_the_receiver():
+    finished, seen = fork.Event(), []
+
+    def child(batch):
+        sys.exit(0 if finished.wait(200) and holds(batch, 6) else 1)
+
+    for number, batch in enumerate(batches()):
+        seen.append(buffer_of(batch))
+        if number == 6:
+            process = fork.Process(target=child, args=[batch], daemon=True)
+            process.start()  # and this process lets go of the batch
+    finished.set()
+    process.join()
+    assert process.exitcode == 0 and seen[6] and seen[6] not in seen[7:]
+    assert_reused(seen)
+
+
+def test_a_fork_of_the_worker_starts_with_no_pool():
+    def collate(number):
+        batch = make(number)
+        if not (child := os.fork()):
+            os._exit(len(shared._pool.buffers) + bool(buffer_of(make(-1))))
+        assert os.waitpid(child, 0)[1] == 0
+        return batch
+
+    assert [buffer_of(batch) for batch in batches(6, collate)][-1]
+
+
+def test_batches_outlive_a_killed_worker():
+    def collate(number):
+        return make(number), os.getpid()
+
+    kept = []
+    with pytest.raises((RuntimeError, OSError, EOFError)):
+        for batch, worker in batches(collate=collate):
+            kept.append(batch)
+            if len(kept) == 8:
+                os.kill(worker, signal.SIGKILL)
+                os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+    assert_reused([buffer_of(batch) for batch in batches(collate=lambda n: make(-n))])
+    assert buffer_of(kept[7]) and all(holds(batch, number) for number, batch in enumerate(kept))
+
+
+def test_a_spawned_worker_and_a_receiver_that_moves_batches(file_system_strategy):
+    """The worker has the default strategy. Moving a batch frees its buffer while it is kept."""
+    kept, seen = [], []
+    for batch in batches(multiprocessing_context="spawn"):
+        seen.append(buffer_of(batch))
+        kept.append(batch.share_memory_())
+    assert_reused(seen)
+    assert all(holds(batch, number) for number, batch in enumerate(kept))
+
+
+def test_the_file_system_strategy_is_left_to_torch(file_system_strategy):
+    for number, (batch, (buffers, *_)) in enumerate(batches(6, lambda n: (make(n), pool_size()))):
+        assert holds(batch, number) and buffers == 0
+
+
+def test_outputs_that_the_worker_moves_to_shared_memory_itself():
+    kept = list(batches(8, lambda number: make(number).share_memory_().add_(1)))
+    assert all(holds(batch, number + 1) for number, batch in enumerate(kept))
+
+
+@pytest.mark.parametrize(("limit", "value"), [("POOL_BUFFERS", 5), ("POOL_BYTES", 5 << 20)])
+def test_a_consumer_that_keeps_everything(monkeypatch, limit, value):
+    monkeypatch.setattr(shared, limit, value)
+    kept, sizes = zip(*batches(40, lambda number: (make(number), pool_size())), strict=True)
+    assert all(holds(batch, number) for number, batch in enumerate(kept))
+    buffers, held, descriptors = zip(*sizes, strict=True)
+    assert (max(buffers), max(held)) == (5, 5 << 20)
+    assert max(descriptors) < descriptors[0] + 25
+
+
+def test_larger_batches_replace_idle_buffers(monkeypatch):
+    monkeypatch.setattr(shared, "POOL_BYTES", 12 << 20)
+    seen = []
+    for batch, (_, held, _) in batches(30, lambda n: (make(n, 256 + 10 * n), pool_size())):
+        assert held <= 12 << 20
+        seen.append(buffer_of(batch))
+    assert any(seen[-5:])
+
+
+def test_a_collator_that_concatenates_stays_in_private_memory():
+    def collate(number):
+        return torch.cat([make(number), make(number)]), pool_size()
+
+    for number, (batch, (buffers, *_)) in enumerate(batches(8, collate)):
+        assert holds(batch, number) and buffers == 0
+
+
+def refuse(*_):
+    raise PermissionError
+
+
+@pytest.mark.parametrize(
+    "remove",
+    [
+        lambda patch: patch.delattr("os.memfd_create"),
+        lambda patch: patch.setattr("os.memfd_create", refuse),
+        lambda patch: patch.setattr("fcntl.flock", lambda *_: None),
+    ],
+    ids=["missing", "refused", "locks-do-nothing"],
+)
+def test_without_the_means_torch_copies(monkeypatch, remove):
+    remove(monkeypatch)
+    for number, batch in enumerate(list(batches(8))):
+        assert holds(batch, number) and not buffer_of(batch)

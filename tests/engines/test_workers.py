@@ -1,0 +1,160 @@
+"""Copies, worker processes, threads, and the lifetime of outputs."""
+
+import copy
+import gc
+import multiprocessing
+import pickle
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    QWEN3,
+    Fast,
+    Pil,
+    Video2,
+    Video3,
+    assert_engine,
+    assert_same,
+    linux_only,
+    noise,
+    ours,
+    picture,
+    upstream,
+)
+
+from engines.test_shared_buffers import buffer_of
+from hf_fastpatch.engines import choice
+from hf_fastpatch.engines.memory import pool
+
+
+@pytest.mark.parametrize("cls", [Fast, Pil, Video2, Video3])
+def test_copies(cls):
+    inputs, original = noise(4, 64, 96, 3), ours(cls)
+    pickled = pickle.dumps(original)
+    original(inputs)
+    assert pickle.dumps(original) == pickled
+    for clone in (pickle.loads(pickled), copy.copy(original), copy.deepcopy(original)):
+        assert_engine(clone, inputs)
+        assert_same(clone(inputs), upstream(cls)(inputs))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_data_loader(method):
+    if method not in multiprocessing.get_all_start_methods():
+        pytest.skip(f"no {method} here")
+    images = [picture(400, 500, seed) for seed in range(6)]
+    torch.set_num_threads(2)
+    ours()(images)
+    loader = torch.utils.data.DataLoader(
+        images, 1, num_workers=2, collate_fn=ours(), multiprocessing_context=method, timeout=200
+    )
+    batches = list(loader)
+    for batch, image in zip(batches, images, strict=True):
+        assert_same(batch, upstream()(image))
+    assert sys.platform != "linux" or buffer_of(batches[-1]["pixel_values"])
+
+
+@linux_only
+def test_a_raw_fork_after_the_parent_has_used_threads():
+    big = picture(900, 1100)
+    cases = [
+        (Fast, [big, big.convert("L"), big.convert("RGBA"), np.array(big)]),
+        (Fast, [torch.from_numpy(noise(3, 900, 2100)).float()]),
+        (Pil, [big]),
+        (Video3, [noise(4, 500, 600, 3)]),
+    ]
+    torch.set_num_threads(2)
+    expected = [np.asarray(upstream(cls)(inputs)[cls._values_key]) for cls, inputs in cases]
+    ours()(big)
+
+    def child():
+        choice._choose.cache_clear()  # so that the self-check runs here too
+        for (cls, inputs), values in zip(cases, expected, strict=True):
+            assert np.array_equal(ours(cls)(inputs)[cls._values_key], values)
+            assert_engine(ours(cls), inputs)
+        assert any(thread.name == "hf_fastpatch" for thread in threading.enumerate())
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(120)
+    process.kill()
+    assert process.exitcode == 0
+
+
+def test_datasets_map_with_a_stable_fingerprint():
+    datasets = pytest.importorskip("datasets", exc_type=ImportError)
+    data = datasets.Dataset.from_dict({"seed": list(range(4))})
+
+    def mapped(processor):
+        def values(row):
+            return {
+                "values": processor(picture(seed=row["seed"]))["pixel_values"].numpy().tobytes()
+            }
+
+        return data.map(values, num_proc=2)
+
+    used = ours()
+    used(picture(99, 99))
+    first, second = mapped(ours()), mapped(used)
+    assert first._fingerprint == second._fingerprint != mapped(ours(config=QWEN3))._fingerprint
+    for row in first:
+        assert (
+            row["values"] == upstream()(picture(seed=row["seed"]))["pixel_values"].numpy().tobytes()
+        )
+
+
+def test_eight_python_threads_on_one_processor(engine, threads):
+    images = [picture(200 + 9 * seed, 300, seed) for seed in range(16)] * 3
+    with ThreadPoolExecutor(8) as executor:
+        results = list(executor.map(ours(), images))
+    for result, image in zip(results, images, strict=True):
+        assert_same(result, upstream()(image))
+
+
+def test_no_more_threads_than_torch_allows(monkeypatch):
+    from hf_fastpatch import _core
+
+    write_bands, seen = _core.write_bands, set()
+    monkeypatch.setattr(
+        _core, "write_bands", lambda *args: (seen.add(threading.get_ident()), write_bands(*args))
+    )
+    for allowed in (3, 2, 1):
+        torch.set_num_threads(allowed)
+        seen.clear()
+        ours()([picture(700, 700)] * 12)
+        assert 1 <= len(seen) <= allowed
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda values: values,
+        lambda values: values[5:],
+        lambda values: values.detach().T,
+        lambda values: values.numpy()[3:],
+        np.from_dlpack,
+        lambda values: torch.empty(0).set_(values.untyped_storage()),
+    ],
+)
+def test_no_later_call_overwrites_any_view_of_an_output(keep):
+    kept = keep(ours()(picture(400, 400))["pixel_values"])
+    snapshot = copy.deepcopy(kept)
+    gc.collect()
+    for seed in (1, 2, 3):
+        ours()(picture(400, 400, seed))
+    assert np.array_equal(kept, snapshot)
+
+
+def test_released_outputs_are_reused_and_the_pool_is_bounded(monkeypatch):
+    monkeypatch.setattr(pool, "POOL_BYTES", 10 << 20)
+    pool._idle.clear()
+    address = ours()(picture(400, 400))["pixel_values"].data_ptr()
+    assert len(pool._idle) == 1
+    outputs = [ours()(picture(400, 400)) for _ in range(8)]
+    assert outputs[0]["pixel_values"].data_ptr() == address
+    del outputs
+    assert 0 < sum(buffer.size for buffer in pool._idle.values()) <= 10 << 20

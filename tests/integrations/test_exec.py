@@ -1,0 +1,152 @@
+"""`hf-fastpatch exec`, run as its users run it."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import venv
+
+import pytest
+from support import linux_only
+
+from hf_fastpatch.engines.native.core import INSTRUCTION_SETS
+
+EXEC = [sys.executable, "-m", "hf_fastpatch", "exec", "--"]
+ANNOUNCEMENT = f"hf_fastpatch: on, with the native engine ({INSTRUCTION_SETS[0]})\n"
+RESIZE = """
+def resize(*_):
+    import sys
+    from PIL import Image
+    Image.new("RGB", (400, 300)).resize((200, 100))
+    assert "hf_fastpatch.resize.images" in sys.modules and "torch" not in sys.modules
+"""
+
+
+@pytest.fixture
+def launch(tmp_path):
+    def launch(*command, launcher=EXEC, status=0, **variables):
+        env = {**os.environ, "TMPDIR": str(tmp_path), **variables}
+        command = [*launcher, *map(str, command)]
+        done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=300)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return launch
+
+
+def python(code):
+    return sys.executable, "-c", textwrap.dedent(code)
+
+
+def on_the_path(folder):
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+def test_every_process_is_switched_on_and_one_says_so(launch, tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        RESIZE
+        + textwrap.dedent("""
+        if __name__ == "__main__":
+            import multiprocessing, subprocess, sys
+            for method in multiprocessing.get_all_start_methods():
+                with multiprocessing.get_context(method).Pool(2) as pool:
+                    pool.map(resize, range(2))
+            if len(sys.argv) == 1:
+                subprocess.run([sys.executable, __file__, "again"], check=True)
+        """)
+    )
+    assert launch(sys.executable, script).stderr == ANNOUNCEMENT
+    assert not list(tmp_path.glob("hf-fastpatch-*"))
+
+
+def test_the_line_names_the_engine(launch):
+    done = launch(*python(RESIZE + "resize()"), HF_FASTPATCH_ENGINE="portable")
+    assert done.stderr == "hf_fastpatch: on, with the portable engine\n"
+
+
+@pytest.mark.parametrize(
+    "first", ["import qwen_vl_utils", "from hf_fastpatch import FastPatchImageProcessor"]
+)
+def test_processors_whatever_is_imported_first(launch, checkpoints, first):
+    done = launch(
+        *python(f"""
+            {first}
+            import sys, hf_fastpatch
+            from PIL import Image
+            from transformers import AutoProcessor
+            processor = AutoProcessor.from_pretrained({checkpoints["qwen3_vl"]!r})
+            assert type(processor.video_processor) is hf_fastpatch.FastPatchQwen3VLVideoProcessor
+            print("loaded", file=sys.stderr)
+            (record,) = hf_fastpatch.explain(processor.image_processor, Image.new("RGB", (99, 99)))
+            assert record.engine == "native"
+        """)
+    )
+    assert (
+        done.stderr.count("hf_fastpatch") == 1 and ANNOUNCEMENT in done.stderr.split("loaded")[-1]
+    )
+
+
+def test_an_unrelated_process_loads_nothing_more(launch):
+    command = python("import json, sys; print(sorted(sys.modules), sys.path)")
+    done = launch(*command)
+    assert (done.stdout, done.stderr) == (launch(*command, launcher=[]).stdout, "")
+
+
+def test_nothing_is_said_or_loaded_until_there_is_work(launch):
+    code = """
+        import sys
+        from PIL import Image
+        Image.new("RGB", (40, 30)).resize((20, 10))
+        assert hasattr(Image.Image.resize, "__wrapped__") and "numpy" not in sys.modules
+    """
+    assert launch(*python(code)).stderr == ""
+
+
+def test_the_users_own_sitecustomize_runs_once(launch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, PIL.Image\nsys.runs = getattr(sys, 'runs', 0) + 1"
+    )
+    code = "resize(); import sys, sitecustomize; print(sys.runs, sitecustomize.__file__)"
+    done = launch(*EXEC, *python(RESIZE + code), PYTHONPATH=on_the_path(tmp_path))
+    assert done.stdout == f"1 {tmp_path / 'sitecustomize.py'}\n"
+    assert done.stderr == ANNOUNCEMENT
+
+
+@linux_only
+def test_a_python_without_the_package(launch, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    for library in ("PIL", "transformers"):
+        (tmp_path / f"{library}.py").write_text("print(__name__)")
+    # Keep our folder alone on the path, as the tests may find the package through the rest.
+    script = f'cd {tmp_path} && PYTHONPATH="${{PYTHONPATH%%:*}}" bare/bin/python -c "import $0"'
+    done = launch("sh", "-c", script, "PIL")
+    assert (done.stdout, done.stderr) == ("PIL\n", "")
+    done = launch("sh", "-c", script, "PIL, transformers")
+    assert done.stdout == "PIL\ntransformers\n"
+    assert done.stderr.endswith("bare/bin/python: No module named 'hf_fastpatch'\n")
+
+
+def test_arguments_and_exit_status_pass_through(launch):
+    command = [*python("import sys; print(sys.argv[1:]); sys.exit(7)"), "--help", "--", "a b", ""]
+    for launcher in (EXEC, EXEC[:-1]):
+        assert launch(*command, launcher=launcher, status=7).stdout == f"{command[3:]}\n"
+
+
+@linux_only
+def test_signals_pass_through(launch, tmp_path):
+    command, env = [*EXEC, "sh", "-c", "echo $$; exec sleep 300"], {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | env) as process:
+        pid = int(process.stdout.readline())
+        process.terminate()
+    assert (pid, process.returncode) == (process.pid, -signal.SIGTERM)
+    ignored = ["grep", "SigIgn", "/proc/self/status"]
+    assert launch(*ignored).stdout == launch(*ignored, launcher=[]).stdout
+
+
+@linux_only
+def test_a_command_that_cannot_run(launch, tmp_path):
+    assert "cannot run no-such-tool: No such file" in launch("no-such-tool", status=127).stderr
+    assert "Permission denied" in launch(tmp_path, status=126).stderr
+    assert "exec needs a command" in launch(status=1).stderr
+    assert not list(tmp_path.iterdir())
