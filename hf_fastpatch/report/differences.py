@@ -1,15 +1,15 @@
 """Where upstream misreads a picture we differ on purpose: the one warning, and the switch."""
 
-import os
 from collections.abc import Sequence
 
 from .once import has_said, say_once
+from .switches import is_off, is_set
 
 _TOPIC = "deliberate difference"
 
 
 def is_strict() -> bool:
-    return os.environ.get("HF_FASTPATCH_STRICT", "").lower() in ("1", "true", "yes", "on")
+    return is_set("HF_FASTPATCH_STRICT") or is_off()
 
 
 def has_told_of_difference() -> bool:

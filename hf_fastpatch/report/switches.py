@@ -1,0 +1,15 @@
+"""The environment variables that are either on or off. Each is read when it matters."""
+
+import os
+
+
+def is_set(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("1", "true", "yes", "on")
+
+
+def is_off() -> bool:
+    """Whether upstream's code is to run everywhere."""
+    return is_set("HF_FASTPATCH_OFF")
+
+
+OFF = "HF_FASTPATCH_OFF=1"  # as a reason
