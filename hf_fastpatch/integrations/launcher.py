@@ -1,51 +1,58 @@
 """Both ends of `hf-fastpatch exec`: the command's environment, and what its processes do."""
 
+import atexit
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from .hooks import when_imported
-from .loading import enable
-
-# An empty folder. Of all the command's processes, the one that removes it gets to announce us.
-_TICKET = "HF_FASTPATCH_ANNOUNCEMENT"
+from ..report import ledger, summary, watcher
+from ..report.lines import tell
 
 
 @contextmanager
 def environment() -> Iterator[dict[str, str]]:
-    """The variables under which Python finds our `sitecustomize` first."""
+    """The variables under which Python finds our `sitecustomize` first, and counts for us.
+
+    The summary is printed when the block ends, or else when the process does.
+    """
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
-    ticket = tempfile.mkdtemp(prefix="hf-fastpatch-")
-    try:
-        yield {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders)), _TICKET: ticket}
-    finally:
-        with suppress(OSError):
-            os.rmdir(ticket)
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    with ExitStack() as ending:
+        if not os.path.isdir(variables.get(ledger.VARIABLE, "")):  # else an outer `exec` reports
+            try:
+                folder = summary.begin()
+                ending.callback(summary.finish, folder, os.getpid())
+                if sys.platform != "win32":
+                    watcher.start(folder)
+                variables[ledger.VARIABLE] = folder
+            except OSError as error:
+                ending.close()
+                tell(f"there will be no summary: {error}")
+        yield variables
 
 
-def _announce(engine: str) -> None:
-    with suppress(KeyError, OSError):
-        os.rmdir(os.environ[_TICKET])
-        print(f"hf_fastpatch: on, with the {engine}", file=sys.stderr, flush=True)
+def _finish_before_the_prompt(folder: str) -> None:
+    """The watcher prints only once the command has ended, by when a shell has moved on."""
+    for package in ("multiprocessing", "multiprocess"):
+        process = sys.modules.get(f"{package}.process")
+        if process and not all(child.daemon for child in process.active_children()):
+            return  # Python has yet to wait for them, and their pictures count
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stdout.flush()
+    summary.finish(folder, os.getpid())
 
 
-def _announce_first_choice(core: Any) -> None:
-    """An instruction set is chosen when there are pixels to work on, and no earlier."""
-    choose = core.instruction_set
-
-    def instruction_set(forced: Any) -> str | None:
-        isa: str | None = choose(forced)
-        _announce(f"native engine ({isa})" if isa else "portable engine")
-        return isa
-
-    core.instruction_set = instruction_set
+def _mark_transformers(_: object) -> None:
+    ledger.mark(summary.IMPORTED_TRANSFORMERS)
 
 
 def switch_on() -> None:
-    enable(pillow=True)
-    when_imported("hf_fastpatch.engines.native.core", _announce_first_choice)
-    when_imported("hf_fastpatch.engines.triton.engine", lambda _: _announce("Triton engine"))
+    from .hooks import when_imported
+    from .loading import attach_in_place
+
+    if folder := os.environ.get(ledger.VARIABLE):
+        atexit.register(_finish_before_the_prompt, folder)
+        when_imported("transformers", _mark_transformers)
+    attach_in_place(pillow=True)

@@ -1,5 +1,89 @@
 """What this process has done."""
 
+import logging
+import os
+import threading
+from dataclasses import dataclass
+
+from . import ledger
+from .lines import OTHER_REASONS, printable, tell
+from .tables import Row, Table
+
+# A reason may quote a size or a file's name, so a long run could give any number of them.
+_MOST_REASONS = 32  # for each route
+
+_logger = logging.getLogger("hf_fastpatch")
+_lock = threading.RLock()  # a signal handler may process a picture in the middle of a count
+# Calls, pictures and seconds: this process's own, and the copy that `exec` reads, if it is on.
+_counts: dict[tuple[str, str, str | None], tuple[list[float], "memoryview[float] | None"]] = {}
+# A forked child keeps these, so that workers do not log again what their parent has.
+_reasons: dict[str, set[str | None]] = {}
+
+
+@dataclass(frozen=True)
+class Usage(Row):
+    """All the calls that took one route to one engine, for one reason."""
+
+    route: str
+    engine: str
+    reason: str | None
+    calls: int
+    pictures: int
+    seconds: float
+
+
+def _start_from_zero() -> None:
+    global _lock
+    _lock = threading.RLock()  # its owner may be a thread that only the parent has
+    _counts.clear()
+    ledger.let_go()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_from_zero)
+
+
+def _introduce(route: str, engine: str, reason: str | None, is_first: bool) -> None:
+    how = "upstream's code" if engine == "upstream" else f"the {engine} engine"
+    line = f"{route} {'first ran' if is_first else 'fell back'} on {how}"
+    line = printable(f"{line}: {reason}" if reason else line)
+    _logger.info("%s", line)
+    if is_first and ledger.mark(f"used {route}"):
+        tell(line)
+
 
 def note(route: str, engine: str, reason: str | None, pictures: int, seconds: float) -> None:
     """Count one finished call."""
+    is_first = is_new = False
+    with _lock:
+        if (counts := _counts.get((route, engine, reason))) is None:
+            is_first = route not in _reasons
+            known = _reasons.setdefault(route, {None})
+            if reason not in known and len(known) > _MOST_REASONS:
+                reason = OTHER_REASONS
+            is_new = reason not in known
+            known.add(reason)
+            if (key := (route, engine, reason)) not in _counts:
+                _counts[key] = [0, 0, 0.0], ledger.counters(*key)
+            counts = _counts[key]
+        for copy in counts:
+            if copy is not None:
+                copy[0] += 1
+                copy[1] += pictures
+                copy[2] += seconds
+    if is_first or is_new:  # outside the lock, as a log handler may block
+        _introduce(route, engine, reason, is_first)
+
+
+def stats() -> Table[Usage]:
+    """What this process has done: one record for each route, engine and reason to fall back.
+
+    A record has `route`, `engine`, `reason`, `calls`, `pictures` and `seconds`, by attribute or by
+    key. The list prints as a table. A forked child starts from zero.
+    """
+    with _lock:
+        rows = [
+            Usage(*key, int(calls), int(pictures), seconds)
+            for key, ((calls, pictures, seconds), _) in list(_counts.items())
+        ]
+    return Table(rows, Usage)

@@ -1,6 +1,8 @@
 """`hf-fastpatch exec`, run as its users run it."""
 
+import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,10 +12,7 @@ import venv
 import pytest
 from support import linux_only
 
-from hf_fastpatch.engines.native.core import INSTRUCTION_SETS
-
 EXEC = [sys.executable, "-m", "hf_fastpatch", "exec", "--"]
-ANNOUNCEMENT = f"hf_fastpatch: on, with the native engine ({INSTRUCTION_SETS[0]})\n"
 RESIZE = """
 def resize(*_):
     import sys
@@ -39,6 +38,17 @@ def python(code):
     return sys.executable, "-c", textwrap.dedent(code)
 
 
+def account(route, pictures, engine="native"):
+    return (
+        f"hf_fastpatch: {route} first ran on the {engine} engine\n"
+        f"hf_fastpatch: {route}: {pictures} on the {engine} engine\n"
+    )
+
+
+def untimed(text):
+    return re.sub(r" in \d+\.\d{3} s$", "", text, flags=re.MULTILINE)
+
+
 def on_the_path(folder):
     return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
@@ -56,13 +66,14 @@ def test_every_process_is_switched_on_and_one_says_so(launch, tmp_path):
                 subprocess.run([sys.executable, __file__, "again"], check=True)
         """)
     )
-    assert launch(sys.executable, script).stderr == ANNOUNCEMENT
+    pictures = f"{4 * len(multiprocessing.get_all_start_methods())} pictures"
+    assert untimed(launch(sys.executable, script).stderr) == account("Image.resize", pictures)
     assert not list(tmp_path.glob("hf-fastpatch-*"))
 
 
 def test_the_line_names_the_engine(launch):
     done = launch(*python(RESIZE + "resize()"), HF_FASTPATCH_ENGINE="portable")
-    assert done.stderr == "hf_fastpatch: on, with the portable engine\n"
+    assert untimed(done.stderr) == account("Image.resize", "1 picture", "portable")
 
 
 @pytest.mark.parametrize(
@@ -74,17 +85,18 @@ def test_processors_whatever_is_imported_first(launch, checkpoints, first):
             {first}
             import sys, hf_fastpatch
             from PIL import Image
-            from transformers import AutoProcessor
+            from transformers import AutoProcessor, Qwen3VLVideoProcessor
             processor = AutoProcessor.from_pretrained({checkpoints["qwen3_vl"]!r})
-            assert type(processor.video_processor) is hf_fastpatch.FastPatchQwen3VLVideoProcessor
+            assert type(processor.video_processor) is Qwen3VLVideoProcessor
             print("loaded", file=sys.stderr)
             (record,) = hf_fastpatch.explain(processor.image_processor, Image.new("RGB", (99, 99)))
             assert record.engine == "native"
+            processor.image_processor(Image.new("RGB", (99, 99)))
+            print(type(processor.image_processor).__name__)
         """)
     )
-    assert (
-        done.stderr.count("hf_fastpatch") == 1 and ANNOUNCEMENT in done.stderr.split("loaded")[-1]
-    )
+    assert done.stderr.count("hf_fastpatch") == 2
+    assert account(done.stdout.strip(), "1 picture") in untimed(done.stderr.split("loaded")[-1])
 
 
 def test_an_unrelated_process_loads_nothing_more(launch):
@@ -110,7 +122,7 @@ def test_the_users_own_sitecustomize_runs_once(launch, tmp_path):
     code = "resize(); import sys, sitecustomize; print(sys.runs, sitecustomize.__file__)"
     done = launch(*EXEC, *python(RESIZE + code), PYTHONPATH=on_the_path(tmp_path))
     assert done.stdout == f"1 {tmp_path / 'sitecustomize.py'}\n"
-    assert done.stderr == ANNOUNCEMENT
+    assert untimed(done.stderr) == account("Image.resize", "1 picture")
 
 
 @linux_only

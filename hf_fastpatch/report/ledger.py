@@ -1,0 +1,99 @@
+"""The private folder in which all the processes under `exec` leave their counts.
+
+Counters are mapped from files, so they cost no system call and survive any end of their process.
+The folder goes when the command ends. A process that outlives it counts for itself alone.
+"""
+
+import mmap
+import os
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from zlib import crc32
+
+from .lines import printable
+
+VARIABLE = "HF_FASTPATCH_LEDGER"
+
+_COUNTERS = struct.Struct("3d")  # calls, pictures, seconds
+_LABEL = 488  # bytes of route, engine and reason, which follow the counters
+_SLOT = _COUNTERS.size + _LABEL
+_PAGE = 32 * _SLOT
+
+_pages: dict[Path, mmap.mmap] = {}  # those that this process alone writes to
+
+
+def _path_of_mark(folder: str, event: str) -> Path:
+    return Path(folder, f"mark-{crc32(printable(event).encode()):x}")
+
+
+def mark(event: str) -> bool:
+    """Record an event, and return whether this process is the first under `exec` to do so."""
+    if folder := os.environ.get(VARIABLE):
+        with suppress(OSError):
+            _path_of_mark(folder, event).touch(exist_ok=False)
+            return True
+    return False
+
+
+def is_marked(folder: str, event: str) -> bool:
+    return _path_of_mark(folder, event).exists()
+
+
+def _take(path: Path) -> mmap.mmap:
+    """Workers come and go, so a page passes from one that has ended to the next."""
+    with open(path, "x+b" if sys.platform == "win32" else "a+b") as file:
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held while the map is
+        # Not sparse: on a full disk, writing to a hole through a map would kill the process.
+        file.write(bytes(_PAGE - file.seek(0, os.SEEK_END)))
+        file.flush()
+        return mmap.mmap(file.fileno(), _PAGE)
+
+
+def _own_pages(folder: str) -> Iterator[mmap.mmap]:
+    yield from list(_pages.values())
+    for number in count():
+        if (path := Path(folder, f"page-{number}")) not in _pages:
+            try:
+                _pages[path] = _take(path)
+            except (BlockingIOError, FileExistsError):  # another process has it
+                continue
+            yield _pages[path]
+
+
+def counters(route: str, engine: str, reason: str | None) -> "memoryview[float] | None":
+    """Calls, pictures and seconds to add to, or None where nobody would read them."""
+    if folder := os.environ.get(VARIABLE):
+        text = "\t".join([printable(route)[:100], engine, printable(reason or "")])
+        label = text.encode()[:_LABEL].ljust(_LABEL, b"\0")
+        with suppress(OSError, ValueError):
+            for page in _own_pages(folder):
+                for start in range(0, _PAGE, _SLOT):
+                    place = slice(start + _COUNTERS.size, start + _SLOT)
+                    if page[place] in (label, bytes(_LABEL)):
+                        page[place] = label
+                        return memoryview(page)[start : place.start].cast("d")
+    return None
+
+
+def let_go() -> None:
+    """In a forked child, leave the parent's pages to the parent."""
+    _pages.clear()
+
+
+def entries(folder: str) -> Iterator[tuple[str, str, str, float, float, float]]:
+    """Route, engine, reason, calls, pictures and seconds. Several may have the same first three."""
+    for path in Path(folder).glob("page-*"):
+        page = path.read_bytes()
+        for start in range(0, len(page) - _SLOT + 1, _SLOT):
+            calls, pictures, seconds = _COUNTERS.unpack_from(page, start)
+            if calls:
+                label = page[start + _COUNTERS.size : start + _SLOT].rstrip(b"\0")
+                route, engine, reason = label.decode(errors="ignore").split("\t")
+                yield route, engine, reason, calls, pictures, seconds

@@ -1,0 +1,76 @@
+"""What `exec` says when its command ends."""
+
+import os
+import shutil
+import tempfile
+from collections import Counter
+from contextlib import suppress
+
+from . import ledger
+from .lines import OTHER_REASONS, tell
+
+IMPORTED_TRANSFORMERS = "imported transformers"
+_MOST_REASONS = 3  # for each route
+
+
+def _ticket(folder: str, pid: int) -> str:
+    """An empty folder. Whoever removes it gets to print."""
+    return os.path.join(folder, f"command-{pid}")
+
+
+def begin() -> str:
+    """Make the ledger's folder, for a command that ends when this process does."""
+    folder = os.path.abspath(tempfile.mkdtemp(prefix="hf-fastpatch-"))
+    try:
+        os.mkdir(_ticket(folder, os.getpid()))
+    except OSError:
+        remove(folder)
+        raise
+    return folder
+
+
+def _pictures(number: int) -> str:
+    return f"{number:,} picture{'s' * (number != 1)}"
+
+
+def _lines(folder: str) -> list[str]:
+    ours: Counter[tuple[str, str]] = Counter()
+    time: dict[tuple[str, str], float] = {}
+    left: dict[str, Counter[str]] = {}
+    for route, engine, reason, _, pictures, seconds in sorted(ledger.entries(folder)):
+        if engine == "upstream":
+            left.setdefault(route, Counter())[reason] += int(pictures)
+        else:
+            ours[route, engine] += int(pictures)
+            time[route, engine] = time.get((route, engine), 0.0) + seconds
+    lines = [
+        f"{route}: {_pictures(number)} on the {engine} engine in {time[route, engine]:.3f} s"
+        for (route, engine), number in ours.most_common()
+    ]
+    if not ours and ledger.is_marked(folder, IMPORTED_TRANSFORMERS):
+        lines.append("transformers was imported, but nothing was sped up")
+    for route, reasons in left.items():
+        ranked = [item for item in reasons.most_common() if item[0] != OTHER_REASONS]
+        del ranked[_MOST_REASONS:]
+        if rest := reasons.total() - sum(number for _, number in ranked):
+            ranked.append((OTHER_REASONS, rest))
+        for reason, number in ranked:
+            line = f"{route}: {_pictures(number)} left to upstream"
+            lines.append(f"{line}: {reason}" if reason else line)
+    return lines
+
+
+def remove(folder: str) -> None:
+    for _ in range(5):  # a process that outlives the command may be adding a file
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def finish(folder: str, pid: int) -> None:
+    """Print the summary and remove the folder, if `pid` is the command's and nobody else has."""
+    with suppress(OSError):
+        os.rmdir(_ticket(folder, pid))
+        try:
+            lines = _lines(folder)
+        finally:
+            remove(folder)
+        tell(*lines)
