@@ -5,26 +5,32 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .hub.exporting import export as export
-    from .integrations.loading import disable as disable
-    from .integrations.loading import enable as enable
     from .integrations.qwen_vl_utils.functions import process_vision_info as process_vision_info
     from .integrations.swapping import swap_in as swap_in
+    from .integrations.switching import disable as disable
+    from .integrations.switching import enable as enable
     from .processors.explaining import explain as explain
+    from .processors.qwen import FastPatchImageProcessor as FastPatchImageProcessor
+    from .processors.qwen import FastPatchImageProcessorPil as FastPatchImageProcessorPil
+    from .processors.qwen import FastPatchQwen2VLVideoProcessor as FastPatchQwen2VLVideoProcessor
+    from .processors.qwen import FastPatchQwen3VLVideoProcessor as FastPatchQwen3VLVideoProcessor
     from .processors.unpatching import unpatchify as unpatchify
+    from .report.counting import stats as stats
 
 __version__ = "0.2.0"
 
 # Names load on first use, so that `--help`, `enable()` and an idle vLLM plugin never import torch.
 _HOMES = {
-    "FastPatchImageProcessor": ".processors.classes",
-    "FastPatchImageProcessorPil": ".processors.classes",
-    "FastPatchQwen2VLVideoProcessor": ".processors.classes",
-    "FastPatchQwen3VLVideoProcessor": ".processors.classes",
-    "disable": ".integrations.loading",
-    "enable": ".integrations.loading",
+    "FastPatchImageProcessor": ".processors.qwen",
+    "FastPatchImageProcessorPil": ".processors.qwen",
+    "FastPatchQwen2VLVideoProcessor": ".processors.qwen",
+    "FastPatchQwen3VLVideoProcessor": ".processors.qwen",
+    "disable": ".integrations.switching",
+    "enable": ".integrations.switching",
     "explain": ".processors.explaining",
     "export": ".hub.exporting",
     "process_vision_info": ".integrations.qwen_vl_utils.functions",
+    "stats": ".report.counting",
     "swap_in": ".integrations.swapping",
     "unpatchify": ".processors.unpatching",
 }

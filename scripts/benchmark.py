@@ -30,7 +30,7 @@ from workloads import WORKLOADS
 
 from hf_fastpatch.engines.memory import pool
 from hf_fastpatch.engines.native import axes, core, float_axes
-from hf_fastpatch.processors import image
+from hf_fastpatch.processors.guards import overrides
 
 # With these, glibc keeps its memory, so that upstream pays for no page faults, as under tcmalloc.
 WARM = {
@@ -94,8 +94,9 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
         for label in order.permutation(list(times)).tolist():
             if seed:
                 # The contenders must not share the turn's taps and sizes.
-                for settings in image._recent_settings.values():
-                    settings.outlines.clear()
+                for state in filter(None, overrides._states.values()):
+                    for settings in state.settings.values():
+                        settings.outlines.clear()
                 axes.integer_axis.cache_clear()
                 float_axes.float_axis.cache_clear()
             times[label].append(seconds(calls[label], inputs))

@@ -8,8 +8,9 @@ from urllib.parse import quote
 
 _home = tempfile.TemporaryDirectory()
 os.environ.update(HF_HOME=_home.name, HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
-for _name in ("HF_FASTPATCH_ENGINE", "HF_FASTPATCH_ISA", "HF_FASTPATCH_STRICT", "HF_TOKEN"):
-    os.environ.pop(_name, None)
+for _name in ("ENGINE", "ISA", "LEDGER", "OFF", "STRICT", "VLLM"):
+    os.environ.pop(f"HF_FASTPATCH_{_name}", None)
+os.environ.pop("HF_TOKEN", None)
 
 import pytest
 import torch

@@ -1,8 +1,6 @@
 """Text for the terminal, which would obey the control characters in a file's name."""
 
-
-def printable(text: object) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+from ..report.lines import printable as printable
 
 
 def describe(error: Exception) -> str:

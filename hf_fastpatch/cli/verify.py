@@ -16,9 +16,10 @@ from tqdm import tqdm
 
 from ..engines.engine import forced
 from ..hub.checkpoints import upstream_twin
-from ..integrations.loading import disable
+from ..integrations.switching import disable
 from ..processors.explaining import explain
 from ..processors.guards.conformance import same_result
+from ..processors.image import opened
 from ..sources.images.files import FileImage
 from .common import checkpoint_from, say
 from .search import Found, Search
@@ -69,7 +70,7 @@ class _Tally:
             del actual
             self.measure(ours, paths)
             return _SAME, ""
-        image = None if file.is_video else ours.fetch_images(paths[0])
+        image = None if file.is_video else opened(ours, paths[0])
         if isinstance(image, FileImage):
             # The reading of the file may differ, but nothing after it.
             if not same_result(actual, self.expected(ours, [image.copy()])):

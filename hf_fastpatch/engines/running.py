@@ -6,7 +6,7 @@ import torch
 
 from ..plan.plans import CPU, Plan
 from ..sources.views import tensor_view
-from .choice import choose
+from .choice import Choice
 from .memory.pool import allocate
 
 
@@ -17,9 +17,8 @@ def _clear_spare_rows(plan: Plan, out: torch.Tensor) -> None:
         rows[slab.rows.stop : slab.rows.stop + slab.geometry.spare_rows] = 0
 
 
-def run(plan: Plan, out: torch.Tensor | None = None) -> torch.Tensor:
+def run(plan: Plan, choice: Choice, out: torch.Tensor | None = None) -> torch.Tensor:
     """The plan's patches, one to a row. `out` is contiguous, and of the plan's shape and type."""
-    choice = choose(plan)
     if out is None:
         out = allocate(plan.shape, plan.output_dtype, plan.device)
     if choice.on_cpu:

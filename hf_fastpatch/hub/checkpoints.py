@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from ..integrations.loading import enable
+from ..integrations.switching import enable
 from ..plan.plans import MAX_OUTPUT_VALUES
 from ..processors import compat
 from ..processors.classes import ours_for

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from transformers import AutoImageProcessor, AutoProcessor, AutoVideoProcessor
 
-from ..integrations.loading import enable
+from ..integrations.switching import enable
+from ..processors.calls import ASIDE, within
 from ..processors.guards.conformance import same_result
 from .checkpoints import differing_settings, reporting, settings_of, upstream_twin
 from .publishing import covers
@@ -23,7 +24,9 @@ def _compare_parts(exported: Any, source: Any) -> None:
     kwargs = {"do_resize": True, "input_data_format": "channels_last", "return_tensors": "pt"}
     kwargs |= {"do_sample_frames": False} if is_video else {}
     inputs = [pixels if is_video else pixels[0]]
-    if not same_result(exported(inputs, **kwargs), upstream_twin(source)(inputs, **kwargs)):
+    with within(ASIDE):
+        expected = upstream_twin(source)(inputs, **kwargs)
+    if not same_result(exported(inputs, **kwargs), expected):
         raise ValueError(f"its {name} gives other values")
 
 

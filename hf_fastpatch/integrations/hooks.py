@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial, wraps
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -70,16 +69,3 @@ def when_imported(name: str, patch: Patch) -> Undo:
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)
     return undo
-
-
-def wrap_classmethod(owner: Any, name: str, wrapper: Callable[..., Any]) -> Undo:
-    """`wrapper` is given the original function, the class, and the call's arguments."""
-    own = vars(owner).get(name)
-    original = getattr(owner, name).__func__
-
-    @wraps(original)
-    def wrapped(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, cls, *args, **kwargs)
-
-    setattr(owner, name, classmethod(wrapped))
-    return partial(setattr, owner, name, own) if own else partial(delattr, owner, name)

@@ -50,7 +50,7 @@ def _mark_transformers(_: object) -> None:
 
 def switch_on() -> None:
     from .hooks import when_imported
-    from .loading import attach_in_place
+    from .switching import attach_in_place
 
     if folder := os.environ.get(ledger.VARIABLE):
         atexit.register(_finish_before_the_prompt, folder)

@@ -1,11 +1,12 @@
 """Puts our kernel behind `PIL.Image.Image.resize`, for the calls that it covers and speeds up."""
 
-from collections.abc import Callable
-from functools import partial, wraps
-from types import ModuleType
+from time import perf_counter
 from typing import Any
 
+from ..attaching import Step
+from ..report.counting import note
 from ..report.once import first_use
+from ..report.switches import is_off
 
 _FILTERS = {None: "bicubic", 2: "bilinear", 3: "bicubic"}  # as `Image.Resampling` numbers them
 # On small images and slivers, Pillow finishes in the time that we take to work out the taps.
@@ -26,33 +27,30 @@ def _is_covered(image: Any, size: Any, resample: Any) -> bool:
         and tuple(size) != image.size
         # The checks before a first use hold this lock, and must meet the real Pillow.
         and not first_use._is_owned()  # type: ignore[attr-defined]
+        and not is_off()
     )
 
 
-def patch(module: ModuleType) -> Callable[[], None]:
-    """Takes `PIL.Image`, and returns what undoes the change."""
-    pillows = module.Image.resize
+def _covered_call(
+    image: Any, size: Any = None, resample: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """The size and the filter, of a call that the kernel covers."""
+    plain = len(args) <= 2 and kwargs.keys() <= {"box", "reducing_gap"}
+    plain = plain and all(value is None for value in (*args, *kwargs.values()))
+    return plain and _is_covered(image, size, resample) and (size, resample)
 
-    @wraps(pillows)
-    def resize(
-        self: Any,
-        size: Any,
-        resample: Any = None,
-        box: Any = None,
-        reducing_gap: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        plain = box is None and reducing_gap is None and not args and not kwargs
-        if plain and _is_covered(self, size, resample):
-            from ..resize.images import resize_image
 
-            box = (0, 0, *self.size)  # as in Pillow, from before loading, which can change it
-            self.load()
-            unchanged = (self.im.mode, self.im.size) == ("RGB", box[2:])
-            if unchanged and (result := resize_image(self, (size[1], size[0]), _FILTERS[resample])):
-                return self._new(result.im)
-        return pillows(self, size, resample, box, reducing_gap, *args, **kwargs)
+def resize(pillows: Step, /, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (covered := _covered_call(self, *args, **kwargs)):
+        return pillows(self, *args, **kwargs)
+    from ..resize.images import resize_image
 
-    module.Image.resize = resize
-    return partial(setattr, module.Image, "resize", pillows)
+    size, resample = covered
+    box = (0, 0, *self.size)  # as in Pillow, from before loading, which can change it
+    self.load()
+    unchanged, start = (self.im.mode, self.im.size) == ("RGB", box[2:]), perf_counter()
+    ours = unchanged and resize_image(self, (size[1], size[0]), _FILTERS[resample])
+    result = self._new(ours.im) if ours else pillows(self, size, resample, box)
+    how = ("native", None) if ours else ("upstream", "the native engine cannot run")
+    note("Image.resize", *how, 1, perf_counter() - start)
+    return result

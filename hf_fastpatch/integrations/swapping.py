@@ -1,140 +1,137 @@
-"""`swap_in`, and what a full processor needs in order to make the most of our parts.
+"""Gives a processor our subclasses: `swap_in`, and the steps by which loading does it.
 
-A full processor keeps its class, because tools test for that exactly. The few methods that have to
-change are set on the instance, and its copies get their own.
+A full processor keeps its class, because tools test for that exactly. Its few steps are set on the
+instance, and its copies get their own.
 """
 
-from collections.abc import Callable
+import sys
 from functools import cache, wraps
 from types import MethodType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..attaching import Step
 from ..hub import publishing
-from ..processors import compat
-from ..processors.base import FastPatchMixin
-from ..processors.classes import import_name, ours_for
-from ..processors.inputs.messages import tell_of_ignored_keys, tidy_conversations
-from ..processors.inputs.video_batches import Batch
+from ..processors import compat, full
+from ..processors.classes import FastPatchMixin, import_name, ours_for
+from ..processors.guards.overrides import state_of
 from ..processors.options import INSTANCE_OPTIONS
-from ..processors.video import VideoMixin
+from .patching import cannot_attach
+from .switching import SUBCLASSES, attach_in_place, switched_on
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
 
 Processor = TypeVar("Processor")
 
 
-def _parts(processor: Any) -> list[Any]:
-    if not isinstance(processor, compat.ProcessorMixin):
-        return [processor]
-    return [getattr(processor, name, None) for name in ("image_processor", "video_processor")]
+def _needs_upstreams_type() -> bool:
+    """SGLang has a GPU kernel for upstream's exact class, and gives any other class other bits."""
+    return "sglang" in sys.modules
 
 
-def _merge_keywords(processor: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
-    options = {name: kwargs.pop(name) for name in INSTANCE_OPTIONS if name in kwargs}
-    merged = method(processor, *args, **kwargs)
-    for group, part in zip(("images_kwargs", "videos_kwargs"), _parts(processor), strict=True):
-        if isinstance(part, FastPatchMixin):
-            merged[group] = {**options, **merged[group]}
-    return merged
-
-
-def _prepare_inputs(processor: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
-    images, text, videos, *rest = method(processor, *args, **kwargs)
-    part = getattr(processor, "video_processor", None)
-    if videos is not None and isinstance(part, VideoMixin) and part._receives_calls_directly():
-        videos = Batch(part._batch(videos))
-    return images, text, videos, *rest
-
-
-def _apply_chat_template(
-    processor: Any, method: Any, conversation: Any, *args: Any, **kwargs: Any
-) -> Any:
-    conversation = tidy_conversations(conversation)
-    if kwargs.get("tokenize"):
-        tell_of_ignored_keys(conversation)
-    return method(processor, conversation, *args, **kwargs)
-
-
-def _register(processor: Any, method: Any, auto_class: Any = "AutoProcessor") -> None:
+def _register(_: Step, processor: "ProcessorMixin", auto_class: object = None) -> None:
     """The full processor is upstream's own, so its parts are what there is to publish."""
-    images, videos = _parts(processor)
+    images, videos = full.parts_of(processor)
     publishing.register(images)
     if publishing.covers(videos):
         publishing.register(videos)
 
 
-def _own_attributes(processor: Any) -> dict[str, Any]:
+def _own_attributes(processor: "ProcessorMixin") -> dict[str, object]:
     ours = _methods(processor.__class__).values()
     attributes = vars(processor).items()
     return {k: v for k, v in attributes if not (isinstance(v, MethodType) and v.__func__ in ours)}
 
 
-def _to_dict(processor: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+def _to_dict(upstream: Step, processor: "ProcessorMixin", *args: Any, **kwargs: Any) -> Any:
     """Upstream deep-copies the attributes, and through our methods would copy the tokenizer."""
-    return method(compat.bare(type(processor), **_own_attributes(processor)), *args, **kwargs)
+    return upstream(compat.bare(type(processor), **_own_attributes(processor)), *args, **kwargs)
 
 
-def _reduce(processor: Any, method: Any, protocol: int) -> Any:
+def _reduce(_: Step, processor: "ProcessorMixin", protocol: int) -> tuple[object, ...]:
     return _connected_blank, (type(processor),), _own_attributes(processor)
 
 
-def _connected_blank(cls: type) -> Any:
-    processor = compat.bare(cls)
-    _bind(processor)
+def _connected_blank(cls: type) -> "ProcessorMixin":
+    _connect(processor := compat.bare(cls))
     return processor
 
 
 @cache
-def _methods(cls: Any) -> dict[str, Callable[..., Any]]:
-    def around(name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def _methods(cls: Any) -> dict[str, Step]:
+    def before(name: str, step: Step) -> Step:
         @wraps(getattr(cls, name))
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return wrapper(self, getattr(cls, name), *args, **kwargs)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return step(getattr(cls, name), *args, **kwargs)
 
         return method
 
-    wrappers: dict[str, Callable[..., Any]] = {
-        "apply_chat_template": _apply_chat_template,
-        "register_for_auto_class": _register,
-        "to_dict": _to_dict,
-        "__reduce_ex__": _reduce,
-        **compat.full_processor_steps(cls, _merge_keywords, _prepare_inputs),
-    }
-    return {name: around(name, wrapper) for name, wrapper in wrappers.items()}
+    steps: dict[str, Step] = {**full.STEPS, "to_dict": _to_dict}
+    steps["__reduce_ex__"] = _reduce
+    if cls.__module__.startswith("transformers."):  # anyone else's class publishes itself
+        steps["register_for_auto_class"] = _register
+    return {name: before(name, step) for name, step in steps.items() if hasattr(cls, name)}
 
 
-def _bind(processor: Any) -> None:
+def _connect(processor: "ProcessorMixin") -> None:
     for name, method in _methods(processor.__class__).items():
         vars(processor).setdefault(name, MethodType(method, processor))
 
 
-def connect(processor: Any) -> None:
-    """Have a full processor pass our options, and every kind of file, on to our parts."""
-    # `from_pretrained` hands its keywords to the tokenizer too, which would save them, or fail to.
-    for name in INSTANCE_OPTIONS:
-        getattr(getattr(processor, "tokenizer", None), "init_kwargs", {}).pop(name, None)
-    _bind(processor)
+def from_dict(upstream: Step, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Every way of loading an image or video processor ends here."""
+    if state_of(cls) is None:
+        return upstream(cls, *args, **kwargs)
+    if SUBCLASSES in switched_on() and not _needs_upstreams_type():
+        try:
+            cls = ours_for(cls) or cls
+        except Exception as error:
+            cannot_attach(cls.__name__, error)
+    options = {name: kwargs.pop(name) for name in INSTANCE_OPTIONS if name in kwargs}
+    result = upstream(cls, *args, **kwargs)
+    for name, value in options.items():
+        setattr(result[0] if isinstance(result, tuple) else result, name, value)
+    return result
+
+
+def from_pretrained(upstream: Step, /, *args: Any, **kwargs: Any) -> Any:
+    result = upstream(*args, **kwargs)
+    parts = full.parts_of(processor := result[0] if isinstance(result, tuple) else result)
+    if any(state_of(type(part)) for part in parts):
+        # The tokenizer has been given the same keywords, and would save them, or fail to.
+        for name in INSTANCE_OPTIONS:
+            getattr(getattr(processor, "tokenizer", None), "init_kwargs", {}).pop(name, None)
+    if any(isinstance(part, FastPatchMixin) for part in parts):
+        _connect(processor)
+    return result
 
 
 def swap_in(processor: Processor) -> Processor:
     """Convert a loaded processor, or its image or video part, in place, and return it."""
-    swaps, supported = [], False
-    for part in _parts(processor):
-        if isinstance(part, FastPatchMixin):
-            supported = True
-        elif ours := ours_for(type(part)):
-            swaps.append((part, ours))
-        elif base := next(filter(ours_for, type(part).__mro__), None):
-            raise TypeError(
-                f"{type(part).__name__} is a subclass of upstream's processor, and swapping would "
-                f"drop its overrides; derive it from {import_name(base)} instead. "
-                "Nothing was changed."
-            )
-    if not swaps and not supported:
+    is_full = isinstance(processor, compat.ProcessorMixin)
+    states = [
+        (part, state)
+        for part in (full.parts_of(processor) if is_full else [processor])
+        if (state := state_of(type(part)))
+    ]
+    if not states:
         raise TypeError(
             f"hf_fastpatch does not support {type(processor).__name__}: it is not, and has no, "
             "image or video processor of a supported model. Nothing was changed."
         )
-    for part, ours in swaps:
-        part.__class__ = ours
-    if isinstance(processor, compat.ProcessorMixin):
-        connect(processor)
+    if _needs_upstreams_type():
+        attach_in_place()
+        return processor
+    swaps = [(part, state) for part, state in states if not isinstance(part, FastPatchMixin)]
+    for part, state in swaps:
+        if type(part) is not state.upstream:
+            raise TypeError(
+                f"{type(part).__name__} is a subclass of upstream's processor, and swapping would "
+                f"drop its own code; call enable(), or derive it from "
+                f"{import_name(state.upstream)}. Nothing was changed."
+            )
+    for part, state in swaps:
+        part.__class__ = ours_for(state.upstream)
+    if is_full:
+        _connect(processor)
     return processor

@@ -1,10 +1,10 @@
 """The `vllm.general_plugins` entry point, which vLLM calls in each of its processes."""
 
-import os
+from ..report.switches import is_set
 
 
 def register() -> None:
-    if os.environ.get("HF_FASTPATCH_VLLM", "").lower() in ("1", "true", "yes", "on"):
-        from .loading import enable
+    if is_set("HF_FASTPATCH_VLLM"):
+        from .switching import attach_in_place
 
-        enable()
+        attach_in_place()

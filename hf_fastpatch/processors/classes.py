@@ -1,18 +1,26 @@
-"""Our classes. Each is made when it is first needed, so that no other model's code is imported.
+"""Our subclasses. Each is made when it is first needed, so that no other model is imported.
 
-Tools branch on a processor's class name and read its signatures, so a class has upstream's.
+Tools branch on a processor's class name, read its signatures, and look for functions in its module.
+So a class has upstream's name and signatures, and a module that offers upstream's names.
 """
 
-from collections.abc import Callable
+import copy
+import sys
 from functools import wraps
-from typing import Any
+from importlib import import_module
+from types import ModuleType
+from typing import Any, ClassVar, TypeVar
 
-from . import compat
-from .families import QWEN2_VIDEO, QWEN3_VIDEO, QWEN_IMAGES, family_named, family_of
-from .image import ImageMixin
+import torch
+
+from ..attaching import Step, unpatched
+from ..hub import publishing
+from . import compat, image, options, video
+from .calls import Keywords
+from .families import FAMILIES, QWEN2_VIDEO, QWEN3_VIDEO, QWEN_IMAGES, Family, family_named
 from .options import INSTANCE_OPTIONS
-from .video import VideoMixin
 
+Class = TypeVar("Class", bound=type)
 _PUBLIC = {
     "FastPatchImageProcessor": (QWEN_IMAGES, "torch"),
     "FastPatchImageProcessorPil": (QWEN_IMAGES, "pillow"),
@@ -22,49 +30,127 @@ _PUBLIC = {
 _made: dict[type, type] = {}
 
 
-def _signed_as(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(theirs)
+class FastPatchMixin:
+    """Goes before one of upstream's classes. It keeps no state on the instance but the options."""
+
+    output_dtype: torch.dtype | str | None = None
+    cpu_exact: bool | None = None
+    input_divisor: float | None = None
+
+    _upstream: ClassVar[Any]
+    _family: ClassVar[Family]
+    _values_key: ClassVar[str]
+    _auto_class = publishing.AutoClass()
+
+    @classmethod
+    def register_for_auto_class(cls, *args: Any, **kwargs: Any) -> None:
+        if publishing.is_our_own(cls):
+            publishing.register(cls, *args, **kwargs)
+        else:  # a subclass is saved with its own module
+            cls._upstream.register_for_auto_class.__func__(cls, *args, **kwargs)
+
+
+def _init(upstream: Step, part: FastPatchMixin, /, *args: Any, **kwargs: Any) -> None:
+    # Upstream writes min_pixels and max_pixels into the caller's dict, or into the class's.
+    size = kwargs.get("size") or getattr(type(part), "size", None)
+    if size is not None:
+        kwargs["size"] = copy.copy(size)
+    upstream(part, *args, **kwargs)
+    compat.forget_options(part, INSTANCE_OPTIONS)
+
+
+def _to_dict(upstream: Step, part: FastPatchMixin, /) -> Keywords:
+    # A Hub export's classes save upstream's type name too, so that they load without trust.
+    exported = type(part).__name__.startswith("FastPatch")
+    source = compat.bare(part._upstream, **vars(part)) if exported else part
+    return publishing.as_saved(part, options.to_dict(upstream, source))
+
+
+class _Module(ModuleType):
+    """The module of one of our classes. Every name but the class's own is upstream's."""
+
+    def __init__(self, family: Family, library: str) -> None:
+        super().__init__(_module_name(family, library))
+        vars(self).update(_row=(family, library), _theirs=None)
+
+    def __getattr__(self, name: str) -> Any:
+        family, library = self._row
+        if name in _PUBLIC or family_named(name) is family:  # as pickle asks for the class
+            ours_for(compat.class_of(family, library))
+        if name in vars(self):
+            return vars(self)[name]
+        if self._theirs is None or name.startswith("__"):
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return getattr(self._theirs, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_theirs = self._theirs and name not in vars(self) and not name.startswith("__")
+        vars(self._theirs if is_theirs else self)[name] = value
+
+    def __dir__(self) -> list[str]:
+        return [*vars(self), *dir(self._theirs or object)]
+
+
+def _module_name(family: Family, library: str) -> str:
+    return f"{__name__}.{family.name}_{library}"
+
+
+for _row in ((family, library) for family in FAMILIES for library in ("torch", "pillow")):
+    sys.modules[_module_name(*_row)] = _Module(*_row)
+
+
+def _before(upstream: type, name: str, step: Step) -> Step:
+    @wraps(unpatched(getattr(upstream, name)))
     def method(*args: Any, **kwargs: Any) -> Any:
-        return ours(*args, **kwargs)
+        return step(getattr(upstream, name), *args, **kwargs)
 
     return method
 
 
-def ours_for(cls: Any) -> Any:
-    """Our subclass of one of upstream's classes, or None if we have none."""
-    if cls in _made:
-        return _made[cls]
-    family = family_of(cls)
-    if not family or cls is not compat.class_of(
-        family, "pillow" if compat.uses_pillow(cls) else "torch"
-    ):
-        return None
-    mixin = VideoMixin if family.is_video else ImageMixin
-    namespace = {
-        name: _signed_as(getattr(cls, name), getattr(mixin, name))
-        for name in ("__init__", "preprocess", "fetch_images", "to_dict")
-        if hasattr(mixin, name)
-    }
-    namespace |= compat.declaring(cls, INSTANCE_OPTIONS)
+def with_our_steps(cls: Class) -> Class:
+    """For a class whose bases are `FastPatchMixin` and one of upstream's."""
+    upstream = cls.__bases__[-1]
+    row = compat.row_of(upstream)
+    assert row
+    family, module = row[0], sys.modules[_module_name(*row)]
+    steps = {**(video if family.is_video else image).STEPS, "__init__": _init, "to_dict": _to_dict}
+    source = vars(sys.modules[cls.__module__])["__file__"]
     attributes = {
-        "__module__": __name__,
-        "__doc__": cls.__doc__,
-        "_upstream": cls,
-        "_family": family,
+        **{
+            name: _before(upstream, name, s) for name, s in steps.items() if hasattr(upstream, name)
+        },
+        **compat.declaring(upstream, INSTANCE_OPTIONS),
+        **{"_upstream": upstream, "_family": family, "_values_key": family.values_key},
+        # Pickle and inspect go by __qualname__, which stays. A new module resets the line number.
+        **{"__name__": upstream.__name__, "__module__": module.__name__},
+        "__firstlineno__": vars(cls).get("__firstlineno__"),
     }
-    return _made.setdefault(cls, type(cls.__name__, (mixin, cls), {**namespace, **attributes}))
+    for name, value in attributes.items():
+        setattr(cls, name, value)
+    names = dict.fromkeys((cls.__name__, cls.__qualname__), cls)
+    vars(module).update(names, __file__=source, _theirs=sys.modules[upstream.__module__])
+    return _made.setdefault(upstream, cls)  # type: ignore[return-value]
 
 
-def import_name(cls: type) -> str:
+def ours_for(upstream: type) -> Any:
+    """Our subclass of one of upstream's classes, or None if we have none."""
+    if upstream not in _made and (row := compat.row_of(upstream)):
+        if row in _PUBLIC.values():
+            import_module(".qwen", __package__)
+        else:
+            body = {"__doc__": upstream.__doc__, "__module__": upstream.__module__}
+            with_our_steps(type(upstream.__name__, (FastPatchMixin, upstream), body))
+    return _made.get(upstream)
+
+
+def import_name(upstream: type) -> str:
     """Where a user finds our subclass of one of upstream's classes."""
-    for name, row in _PUBLIC.items():
-        if compat.class_of(*row) is cls:
-            return f"hf_fastpatch.{name}"
-    return f"{__name__}.{cls.__name__}"
+    public = (name for name, row in _PUBLIC.items() if row == compat.row_of(upstream))
+    return next((f"hf_fastpatch.{name}" for name in public), f"{__name__}.{upstream.__name__}")
 
 
 def __getattr__(name: str) -> Any:
-    """A class by its public name, or by its own, which is how pickle asks for it."""
+    """A class by its public name, or by upstream's."""
     if name in _PUBLIC:
         return ours_for(compat.class_of(*_PUBLIC[name]))
     if family := family_named(name):

@@ -1,21 +1,8 @@
-"""Every private hook into transformers' processors, and what differs between their versions.
-
-Three tricks get answers out of upstream's own code, so that we need not restate its rules:
-
-- A *listener* is a copy of the processor whose private steps only note their arguments. Running
-  upstream's `preprocess` on it gives a call's settings, resolved and validated.
-- A *dry run* is upstream's `_preprocess` on a picture with no channels, and so with no values. It
-  costs next to nothing, and gives the sizes, the output's shape and every other output.
-- A *bare instance*, which has no settings, runs a single step such as normalising.
-"""
+"""What differs between versions of transformers."""
 
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from importlib import import_module
-from types import FunctionType
+from types import ModuleType
 from typing import Any, TypedDict
 
 import numpy as np
@@ -23,28 +10,23 @@ import torch
 import transformers
 from PIL import Image
 
+from ..attaching import unpatched
 from ..plan.pictures import Array, Size
-from ..rebinding import Overlay, rebound
-from ..report.once import first_use
 from ..sources import downloads
-from .families import QWEN_IMAGES, Family
+from .families import QWEN_IMAGES, Family, family_of
 
-if tuple(int(part) for part in transformers.__version__.split(".")[:2]) < (4, 57):
+VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+if VERSION < (4, 57):
     raise ImportError(
         f"hf_fastpatch needs transformers 4.57 or later, and {transformers.__version__} is "
         'installed. Run: pip install "transformers>=4.57"'
     )
 
+from transformers import ProcessorMixin as ProcessorMixin
 from transformers import image_transforms, image_utils
-from transformers.processing_utils import ProcessorMixin
 
 # 5.4 gave the plain class names to the torchvision back end. Old names still resolve, but warn.
-try:
-    TorchBackend: Any = import_module("transformers.image_processing_backends").TorchvisionBackend
-    _SUFFIXES = {"torch": "", "pillow": "Pil"}
-except ImportError:
-    TorchBackend = import_module("transformers.image_processing_utils_fast").BaseImageProcessorFast
-    _SUFFIXES = {"torch": "Fast", "pillow": ""}
+_SUFFIXES = {"torch": "", "pillow": "Pil"} if VERSION >= (5, 4) else {"torch": "Fast", "pillow": ""}
 
 
 def class_of(family: Family, library: str = "torch") -> Any:
@@ -61,13 +43,45 @@ def class_of(family: Family, library: str = "torch") -> Any:
     return getattr(package, family.name + ("" if family.is_video else _SUFFIXES[library]), None)
 
 
+def row_of(cls: type) -> tuple[Family, str] | None:
+    """The family and the library of one of upstream's classes that we serve; not of a subclass."""
+    if (family := family_of(cls)) is None:
+        return None
+    row = family, "pillow" if uses_pillow(cls) else "torch"
+    return row if class_of(*row) is cls else None
+
+
+def backend_of(upstream: type) -> Any:
+    """The class whose `resize` is the plain one. A model's class may wrap that in its size rule."""
+    return next(base for base in reversed(upstream.__mro__) if "resize" in vars(base))
+
+
 def uses_pillow(upstream: type) -> bool:
-    return not issubclass(upstream, TorchBackend)
+    name = upstream.__name__
+    is_torchs = not name.endswith("Pil") if _SUFFIXES["pillow"] else name.endswith("Fast")
+    return not is_torchs and not name.endswith("VideoProcessor")
 
 
-def _goes_image_by_image(upstream: type) -> bool:
+def goes_image_by_image(upstream: type) -> bool:
     """Before 5.4, the Pillow-based `_preprocess` takes one image and gives patches and a grid."""
-    return uses_pillow(upstream) and not _SUFFIXES["pillow"]
+    return not _SUFFIXES["pillow"] and uses_pillow(upstream)
+
+
+def arguments_for_one(processor: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Such a class has no step for a batch, so a copy of the processor is asked with one image."""
+    arguments = {"return_tensors": kwargs.get("return_tensors")}
+    twin = bare(type(processor), **vars(processor))
+    twin._preprocess = lambda _, **given: arguments.update(given) or ([], ())
+    unpatched(class_of(QWEN_IMAGES, "pillow").preprocess)(twin, np.zeros((2, 2, 3)), **kwargs)
+    return arguments
+
+
+def preprocess_one(processor: Any, image: Array, arguments: dict[str, Any]) -> Any:
+    layouts = dict.fromkeys(("input_data_format", "data_format"), "channels_first")
+    arguments = {k: v for k, v in (arguments | layouts).items() if k != "return_tensors"}
+    patches, grid = processor._preprocess(image, **arguments)
+    result = sys.modules[class_of(QWEN_IMAGES, "pillow").__module__].BatchFeature
+    return result({"pixel_values": patches, "image_grid_thw": np.array([grid])})
 
 
 def bare(cls: type, **attributes: Any) -> Any:
@@ -98,153 +112,6 @@ def forget_options(processor: Any, options: tuple[str, ...]) -> None:
         attributes[name] = [keyword for keyword in attributes[name] if keyword not in options]
 
 
-@dataclass(slots=True)
-class Heard:
-    """What upstream's `preprocess` hands to its private steps."""
-
-    arguments: dict[str, Any] = field(default_factory=dict)  # of `_preprocess`
-    preparation: dict[str, Any] = field(default_factory=dict)  # of the steps before it
-    additions: Any = None  # what `preprocess` adds to the result; METADATA stands for the metadata
-
-
-METADATA: list[Any] = []
-
-
-class _Listener:
-    heard: Heard
-
-    def _decode_and_sample_videos(self, videos: Any, **kwargs: Any) -> Any:
-        self.heard.preparation.update(kwargs)
-        return videos, METADATA
-
-    def _prepare_input_videos(self, videos: Any, **kwargs: Any) -> Any:
-        self.heard.preparation.update(kwargs)
-        return videos
-
-    def _prepare_image_like_inputs(self, images: Any, **kwargs: Any) -> Any:
-        self.heard.preparation.update(kwargs)
-        return images
-
-    def _preprocess(self, images: Any = None, videos: Any = None, **kwargs: Any) -> Any:
-        self.heard.arguments = kwargs
-        return ([], ()) if _goes_image_by_image(type(self)) else {}
-
-
-@dataclass(slots=True)
-class DryRun:
-    resized: Size
-    canvas: Size | None = None
-    resample: Any = None  # None if nothing was resized
-    result: Any = None  # upstream's BatchFeature, whose values have a dimension of 0
-
-
-_dry_run: ContextVar[DryRun] = ContextVar("dry_run")
-
-
-def _note_resize(image: Any, size: Any, resample: Any = None, **kwargs: Any) -> Any:
-    run = _dry_run.get()
-    resized = (size.height, size.width) if hasattr(size, "height") else size
-    run.resized, run.resample = (
-        (int(resized[0]), int(resized[1])),
-        kwargs.get("interpolation", resample),
-    )
-    shape = (*image.shape[:-2], *run.resized)
-    return image.new_empty(shape) if isinstance(image, torch.Tensor) else np.empty(shape, np.uint8)
-
-
-def _resize_method(self: Any, image: Any, size: Any, *args: Any, **kwargs: Any) -> Any:
-    return _note_resize(image, size, *args, **kwargs)
-
-
-def _note_canvas(self: Any, *args: Any, **kwargs: Any) -> Any:
-    image: Any = args[0] if args else kwargs.get("image", kwargs.get("images"))
-    _dry_run.get().canvas = image.shape[-2], image.shape[-1]
-    return image
-
-
-class _PaddingWithoutValues(torch.overrides.TorchFunctionMode):
-    """Older releases of torch refuse to pad a tensor that has a dimension of 0."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.nn.functional.pad or args[0].numel():
-            return func(*args, **(kwargs or {}))
-        shape = list(args[0].shape)
-        for index, amount in enumerate(args[1]):
-            shape[-1 - index // 2] += amount
-        return args[0].new_empty(shape)
-
-
-try:
-    torch.nn.functional.pad(torch.empty((1, 0), device="cpu"), (0, 0, 0, 1))
-    _padding: Callable[[], Any] = nullcontext
-except RuntimeError:
-    _padding = _PaddingWithoutValues
-
-
-def _dry_runner(cls: type, upstream: type) -> type:
-    # Classes resize through their base class's method, or through a name in their module.
-    base = type("DryBase", (upstream.__mro__[1],), {"resize": _resize_method})
-    module = vars(sys.modules[upstream.__module__])
-    stand_ins: dict[str, Any] = {"resize": _note_resize, "TorchvisionBackend": base}
-    for name in module.keys() & {"tvF", "F"}:
-        stand_ins[name] = Overlay(module[name], resize=_note_resize)
-    methods = {
-        name: rebound(method, **stand_ins)
-        for name, method in vars(upstream).items()
-        if isinstance(method, FunctionType) and stand_ins.keys() & method.__code__.co_names
-    }
-    scaling = dict.fromkeys(("rescale", "normalize", "rescale_and_normalize"), _note_canvas)
-    return type(cls.__name__, (cls, base), {**methods, **scaling})
-
-
-class Twins:
-    """The listener and the dry runner of one of our classes, or of a subclass of it."""
-
-    def __init__(self, cls: type, upstream: Any) -> None:
-        self._upstream = upstream
-        self._listener = type(cls.__name__, (_Listener, cls), {})
-        self._dry_runner = _dry_runner(cls, upstream)
-
-    def listen(self, processor: Any, kwargs: dict[str, Any]) -> Heard:
-        listener = bare(self._listener, **vars(processor), heard=(heard := Heard()))
-        pixels = [np.zeros((3, 2, 2), np.uint8)]
-        with first_use:  # its validation imports a module at every call
-            heard.additions = self._upstream.preprocess(listener, pixels, **kwargs)
-        if _goes_image_by_image(self._upstream):
-            heard.preparation["return_tensors"] = kwargs.get("return_tensors")
-        return heard
-
-    def dry_run(
-        self,
-        processor: Any,
-        arguments: dict[str, Any],
-        shape: tuple[int, ...],
-        device: torch.device,
-    ) -> DryRun:
-        """`shape` is (0, height, width); for a video, the number of frames comes first."""
-        runner = bare(self._dry_runner, **vars(processor))
-        # Rescaling is on because that step is where the canvas is seen.
-        arguments = {**arguments, "do_rescale": True, "do_convert_rgb": False}
-        token = _dry_run.set(run := DryRun((shape[-2], shape[-1])))
-        try:
-            if _goes_image_by_image(self._upstream):
-                arguments |= {
-                    "input_data_format": "channels_first",
-                    "data_format": "channels_first",
-                }
-                patches, grid = runner._preprocess(np.empty(shape, np.uint8), **arguments)
-                result = sys.modules[self._upstream.__module__].BatchFeature
-                run.result = result({"pixel_values": patches, "image_grid_thw": np.array([grid])})
-                return run
-            empty = torch.empty(shape, dtype=torch.uint8, device=device)
-            pictures = [empty.numpy() if uses_pillow(self._upstream) else empty]
-            with _padding():
-                run.result = runner._preprocess(pictures, **{**arguments, "return_tensors": None})
-            return run
-        finally:
-            _dry_run.reset(token)
-
-
 class _Absent(dict[str, Any]):
     def __missing__(self, key: str) -> None:
         return None
@@ -263,14 +130,13 @@ def resample_in(arguments: dict[str, Any]) -> Any:
 
 
 def resize_tensor(instance: Any, pixels: torch.Tensor, size: Size, resample: Any) -> torch.Tensor:
-    """The back end's plain resize. A model's class may wrap that in its size rule."""
     target = image_utils.SizeDict(height=size[0], width=size[1])
-    return TorchBackend.resize(instance, pixels, target, resample)
+    return backend_of(type(instance)).resize(instance, pixels, target, resample)
 
 
 def to_rgb(upstream: type, picture: Image.Image | Array) -> Array:
     """A Pillow image or a channels-first array, as upstream converts it to channels-first RGB."""
-    if _goes_image_by_image(upstream):
+    if goes_image_by_image(upstream):
         converted = image_transforms.convert_to_rgb(picture)
         is_image = isinstance(converted, Image.Image)
         return np.asarray(converted).transpose(2, 0, 1) if is_image else converted
@@ -281,8 +147,10 @@ def to_rgb(upstream: type, picture: Image.Image | Array) -> Array:
 
 
 def download(url: str, largest: int = downloads.LARGEST_IMAGE) -> bytes:
-    client = getattr(image_utils, "httpx", None) or image_utils.requests
-    return downloads.download(client, url, largest)
+    """With the HTTP client that upstream's loader uses."""
+    modules = (value for value in vars(image_utils).values() if isinstance(value, ModuleType))
+    client = next((m for m in modules if m.__name__.startswith(("httpx", "requests"))), None)
+    return downloads.download(client or import_module("httpx"), url, largest)
 
 
 def merged_keywords(processor: Any, kwargs: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -295,22 +163,3 @@ def merged_keywords(processor: Any, kwargs: dict[str, Any]) -> dict[str, dict[st
     )
     from_tokenizer = getattr(getattr(processor, "tokenizer", None), "init_kwargs", {})
     return processor._merge_kwargs(declaration, tokenizer_init_kwargs=from_tokenizer, **kwargs)
-
-
-def full_processor_steps(
-    cls: Any, merge_keywords: Callable[..., Any], prepare_inputs: Callable[..., Any]
-) -> dict[str, Callable[..., Any]]:
-    """Which of a full processor's private steps need one of these two wrappers."""
-    steps = {}
-    # Before 5.0 a full processor drops keywords that only its parts declare.
-    if "preprocessor_valid_kwargs" not in ProcessorMixin._merge_kwargs.__code__.co_varnames:
-        steps["_merge_kwargs"] = merge_keywords
-    # From 5.12 it batches the videos itself, stacking their frames, only to count them.
-    if hasattr(cls, "prepare_inputs_layout") and cls.__module__.startswith("transformers."):
-        steps["prepare_inputs_layout"] = prepare_inputs
-    return steps
-
-
-def registered_in(mapping: Any) -> dict[type, Any]:
-    """What an Auto class's `register` has added to its mapping. It has no public undo."""
-    return mapping._extra_content

@@ -21,6 +21,10 @@ class Family(NamedTuple):
     def is_video(self) -> bool:
         return self.name.endswith("VideoProcessor")
 
+    @property
+    def values_key(self) -> str:
+        return "pixel_values_videos" if self.is_video else "pixel_values"
+
 
 def _video_of(image: Family) -> Family:
     return image._replace(name=image.name.replace("ImageProcessor", "VideoProcessor"))

@@ -1,97 +1,130 @@
-"""The image processors' side of a call."""
+"""Our steps of an image processor."""
 
-import pickle
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from PIL import Image
 
+from ..attaching import Step
 from ..sources.arrays import is_array
 from ..sources.images.files import FileImage, open_image
 from ..sources.locations import is_locatable
 from . import compat
-from .base import FastPatchMixin
-from .fusing.job import Job, plan_job
-from .fusing.settings import Settings, resolve
-from .guards.overrides import ClassState, state_of
+from .calls import Call, Keywords, Medium, Part, Preprocess, call_on, enter, is_aside
+from .fusing.job import plan_job
+from .fusing.settings import Settings, key_of, resolve
+from .guards import conformance
+from .guards.overrides import is_foreign, state_of
 from .inputs.frames import Reading, digestible, read_frame
 from .inputs.loader import loader_for
-from .options import Options
 
-_recent_settings: dict[object, Settings] = {}
-_DEPRECATED = frozenset(("min_pixels", "max_pixels"))
+if TYPE_CHECKING:
+    from transformers import BatchFeature
+
+_REMEMBERED_SETTINGS = 64
 
 
-def _flatten(images: Any) -> list[Any]:
+def opened(processor: Part, source: Any) -> Any:
+    """In the same nesting, with files measured and not yet decoded."""
+    if isinstance(source, (list, tuple)):
+        return [opened(processor, item) for item in source]
+    if isinstance(source, Image.Image):
+        return source
+    if is_array(source):
+        return source[None] if source.ndim == 2 else source
+    state = state_of(type(processor))
+    if state and is_locatable(source) and not (isinstance(source, str) and state.has_own_loader):
+        return open_image(source, loader_for(state.upstream))
+    return processor.fetch_images(source)
+
+
+def fetch_images(upstream: Step, processor: Part, /, image_url_or_urls: Any) -> Any:
+    """For other people's code, which expects upstream's own type: a tensor, or an image."""
+    source = image_url_or_urls
+    state = state_of(type(processor)) if is_locatable(source) and not is_aside() else None
+    if not state or (isinstance(source, str) and state.has_own_loader):
+        return upstream(processor, source)
+    image = open_image(source, loader := loader_for(state.upstream))
+    if not isinstance(image, FileImage):
+        return image
+    return (
+        torch.from_numpy(np.array(image)).permute(2, 0, 1)
+        if loader.gives_tensors()
+        else image.copy()
+    )
+
+
+def flatten(images: Any) -> list[Any]:
     if isinstance(images, (list, tuple)):
-        return [image for item in images for image in _flatten(item)]
+        return [image for item in images for image in flatten(item)]
     return list(images) if is_array(images) and images.ndim == 4 else [images]
 
 
-def _settings(processor: Any, state: ClassState, kwargs: dict[str, Any]) -> Settings:
-    """Resolving weighs on a small image, so it is redone only when its inputs change."""
-    try:
-        inputs = pickle.dumps((vars(processor), kwargs)) if state.repeats_itself else None
-    except (AttributeError, TypeError, pickle.PicklingError):
-        inputs = None
-    if inputs is None:
-        return resolve(processor, state, kwargs)
-    # A default device is a mode of torch, and asking whether there is one is far quicker.
-    device = torch.overrides.has_torch_function((None,)) and torch.empty(0).device
-    key = state, torch.get_default_dtype(), device, inputs
-    if (settings := _recent_settings.get(key)) is None:
-        if len(_recent_settings) >= 64:
-            _recent_settings.clear()
-        settings = _recent_settings[key] = resolve(processor, state, kwargs)
-    elif kwargs and not (
-        _DEPRECATED.isdisjoint(kwargs)
-        and kwargs.keys() <= compat.declared_keywords(processor).keys()
-    ):
-        state.twins.listen(processor, kwargs)  # upstream warns of these at every call
-    return settings
-
-
-class ImageMixin(FastPatchMixin):
-    _values_key = "pixel_values"
-
-    def fetch_images(self, image_url_or_urls: Any) -> Any:
-        source = image_url_or_urls
-        if isinstance(source, (list, tuple)):
-            return [self.fetch_images(item) for item in source]
-        if isinstance(source, Image.Image):
-            return source
-        if is_array(source):
-            return source[None] if source.ndim == 2 else source
-        if not is_locatable(source) or (
-            isinstance(source, str) and state_of(type(self)).has_own_loader
-        ):
-            return self._upstream.fetch_images(self, source)
-        return open_image(source, loader_for(self._upstream))
-
-    def preprocess(self, images: Any, *args: Any, **kwargs: Any) -> Any:
-        # Positional settings and `videos` belong to older versions.
-        if args or kwargs.get("videos") is not None or torch.compiler.is_compiling():
-            return self._pass_through(images, args, kwargs)
-        return self._run(images, kwargs)
-
-    def _gather(self, inputs: Any, kwargs: dict[str, Any]) -> list[Any]:
-        images = _flatten(self.fetch_images(inputs))
-        if not images and not len(inputs):  # a list for each sample, all of them empty, is accepted
+def _gather(call: Call, images: Any) -> list[Any]:
+    if is_foreign(fetch := call.processor.fetch_images):
+        images = fetch(images)
+    images = opened(call.processor, images)
+    if not flatten(images):
+        if not len(images):
             raise ValueError("images is empty; pass at least one, or images=None to the processor")
-        return images
+        return []  # a list for each sample, and all of them empty
+    return images if isinstance(images, list) else [images]
 
-    def _job(
-        self, state: ClassState, inputs: list[Any], options: Options, kwargs: dict[str, Any]
-    ) -> Job:
-        settings = _settings(self, state, kwargs)
-        files = sum([isinstance(image, FileImage) for image in inputs])
-        reading = Reading.of(settings, options, files)
-        clips = [[read_frame(f"image {i}", image, reading)] for i, image in enumerate(inputs)]
-        return plan_job(self, settings, clips, options)
 
-    def _for_upstream(
-        self, inputs: list[Any], options: Options, kwargs: dict[str, Any], scope: ExitStack
-    ) -> tuple[list[Any], dict[str, Any]]:
-        images = [digestible(f"image {i}", image, options) for i, image in enumerate(inputs)]
-        return images, kwargs
+def _finish(call: Call, settings: Settings) -> "BatchFeature":
+    images = flatten(call.inputs)
+    reading = Reading.of(call, sum([isinstance(image, FileImage) for image in images]))
+    clips = [[read_frame(f"image {i}", image, reading)] for i, image in enumerate(images)]
+    return call.finish(plan_job(call.processor, settings, clips, call.options))
+
+
+def fuse(upstream: Step, processor: Part, /, *args: Any, **arguments: Any) -> "BatchFeature":
+    """In the place of `_preprocess_image_like_inputs`, which is given resolved settings."""
+    call = call_on(processor)
+    if call is None or call.declined:
+        return upstream(processor, *args, **arguments)
+    return _finish(call, resolve(call, arguments))
+
+
+def _attempt(call: Call, preprocess: Preprocess, images: list[Any]) -> "BatchFeature":
+    """Resolving weighs on a small image, so it is redone only when something has changed."""
+    key, remembered = key_of(call), call.state.settings
+    if settings := remembered.get(key):
+        return _finish(call, settings)
+    if compat.goes_image_by_image(call.state.upstream):
+        result = _finish(call, resolve(call, compat.arguments_for_one(call.processor, call.kwargs)))
+    else:
+        result = preprocess(images, **call.kwargs)
+    if key and call.job:
+        if len(remembered) >= _REMEMBERED_SETTINGS:
+            remembered.clear()
+        remembered[key] = call.job.settings
+    return result
+
+
+def _for_upstream(call: Call, images: list[Any], _: ExitStack) -> tuple[list[Any], Keywords]:
+    def each(value: Any) -> Any:
+        if isinstance(value, list):
+            return [each(item) for item in value]
+        return digestible("an image", value, call.options)
+
+    is_even = len({isinstance(item, list) for item in images}) == 1
+    return each(images if is_even else flatten(images)), call.kwargs
+
+
+IMAGES = Medium(_gather, _attempt, _for_upstream, conformance.check)
+
+
+def preprocess(
+    upstream: Step, processor: Part, /, images: Any, *args: Any, **kwargs: Any
+) -> "BatchFeature":
+    return enter(IMAGES, upstream, processor, images, args, kwargs)
+
+
+STEPS: dict[str, Step] = {
+    "preprocess": preprocess,
+    "fetch_images": fetch_images,
+    "_preprocess_image_like_inputs": fuse,
+}

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..attaching import Step
 from ..sources.pillow_memory import blocks_of
 
 # Those that may also be set on an instance, and that a full processor passes on.
@@ -24,7 +25,7 @@ class Options(NamedTuple):
 def take_options(processor: Any, kwargs: dict[str, Any]) -> Options:
     """Removes them from `kwargs`."""
     dtype, cpu_exact, divisor = [
-        getattr(processor, name) if (value := kwargs.pop(name, None)) is None else value
+        getattr(processor, name, None) if (value := kwargs.pop(name, None)) is None else value
         for name in INSTANCE_OPTIONS
     ]
     if isinstance(dtype, str):
@@ -34,6 +35,35 @@ def take_options(processor: Any, kwargs: dict[str, Any]) -> Options:
     if divisor is not None and not (isinstance(divisor, (int, float)) and 1 <= divisor < 2**24):
         raise ValueError(f"input_divisor must be a number from 1 up, such as 255, not {divisor!r}")
     return Options(dtype, bool(cpu_exact), divisor, kwargs.pop("out", None))
+
+
+def to_dict(upstream: Step, processor: object, /) -> dict[str, Any]:
+    return {k: v for k, v in upstream(processor).items() if k not in INSTANCE_OPTIONS}
+
+
+def divided(inputs: Any, options: Options) -> Any:
+    """Inputs that we have not read, divided as `input_divisor` asks."""
+    if not (divisor := options.input_divisor):
+        return inputs
+    if isinstance(inputs, (list, tuple)):
+        return [divided(item, options) for item in inputs]
+    if not isinstance(inputs, torch.Tensor):
+        raise ValueError(
+            "under torch.compile, and where a class reads its own inputs, input_divisor takes only "
+            "tensors"
+        )
+    if inputs.dtype != torch.uint8:
+        return inputs
+    # A GPU multiplies by the reciprocal of a plain number, where the CPU divides.
+    return inputs.float() / (
+        inputs.new_tensor(divisor, dtype=torch.float32) if options.cpu_exact else divisor
+    )
+
+
+def leaves(value: Any) -> list[Any]:
+    if isinstance(value, (list, tuple)):
+        return [leaf for item in value for leaf in leaves(item)]
+    return [value]
 
 
 def checked_out(

@@ -25,6 +25,7 @@ from support import (
     ours,
     pattern,
     picture,
+    plan_of,
     run_python,
     upstream,
 )
@@ -148,7 +149,7 @@ def test_the_default_gives_upstreams_gpu_arithmetic(monkeypatch, dtype, resample
     images = [pattern("saturated", *size, seed).astype(dtype) for seed, size in enumerate(sizes)]
     processor, kwargs = ours(config=SMALL), {"device": DEVICE, "resample": resample}
     expected = upstream(config=SMALL)(images, **kwargs)
-    plan = processor._decide(images, Options(), kwargs).plan
+    plan = plan_of(processor, images, **kwargs)
     plan.cpu_exact = False
     out = torch.zeros(plan.shape, device=DEVICE)
     gpu.TritonEngine().write(plan, out)

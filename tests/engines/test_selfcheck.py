@@ -15,6 +15,7 @@ from support import (
     noise,
     ours,
     picture,
+    plan_of,
     run_python,
     upstream,
 )
@@ -25,7 +26,6 @@ from hf_fastpatch.engines import choice, selfcheck
 from hf_fastpatch.engines.engine import Arithmetic
 from hf_fastpatch.engines.native import axes, core, variants
 from hf_fastpatch.engines.native import engine as native
-from hf_fastpatch.processors.options import Options
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +85,7 @@ def test_the_portable_engine_takes_over_and_says_so_once(monkeypatch, fault):
 @pytest.mark.parametrize(("cls", "dtype"), [(Pil, np.uint8), (Fast, np.float32)])
 def test_exactly_one_variant_matches(cls, dtype):
     processor = ours(cls)
-    plan = processor._decide([noise(45, 70, 3).astype(dtype)], Options(), {}).plan
+    plan = plan_of(processor, [noise(45, 70, 3).astype(dtype)])
     work = Arithmetic(plan.steps, plan.input_dtype, torch.float32, plan.device, True, True)
     candidates = variants.candidates(plan.steps.library, "bicubic", dtype == np.float32)
     fused = [v for v in candidates if not v.torch_resizes]

@@ -73,7 +73,8 @@ def test_every_process_is_switched_on_and_one_says_so(launch, tmp_path):
 
 def test_the_line_names_the_engine(launch):
     done = launch(*python(RESIZE + "resize()"), HF_FASTPATCH_ENGINE="portable")
-    assert untimed(done.stderr) == account("Image.resize", "1 picture", "portable")
+    assert "Image.resize: 1 picture left to upstream: the native engine cannot" in done.stderr
+    assert "on the native engine" not in done.stderr
 
 
 @pytest.mark.parametrize(

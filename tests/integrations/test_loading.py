@@ -1,7 +1,6 @@
 """`enable`, `disable`, `swap_in`, subclasses and saving."""
 
 import copy
-import importlib
 import inspect
 import json
 import os
@@ -9,7 +8,6 @@ import pickle
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -27,11 +25,15 @@ from support import (
     upstream,
 )
 from transformers import AutoImageProcessor, AutoProcessor, AutoVideoProcessor
-from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+from transformers.models.auto.image_processing_auto import (
+    IMAGE_PROCESSOR_MAPPING,
+    IMAGE_PROCESSOR_MAPPING_NAMES,
+)
 from transformers.processing_utils import ProcessorMixin
 
 from hf_fastpatch import disable, enable, explain, swap_in
 from hf_fastpatch.integrations import vllm_plugin
+from hf_fastpatch.integrations.switching import attach_in_place
 
 MODEL_TYPES = [k for k, v in IMAGE_PROCESSOR_MAPPING_NAMES.items() if "Qwen2VLImage" in str(v)]
 
@@ -119,7 +121,9 @@ def test_other_models_and_their_remote_code_are_untouched(checkpoints, tmp_path)
 
 def test_enable_is_idempotent_and_exactly_reversible(checkpoints):
     checkpoint = checkpoints["qwen2_vl"]
-    touched = [ProcessorMixin, *(cls._upstream for cls in (Fast, Pil, Video2, Video3))]
+    parts = [cls._upstream for cls in (Fast, Pil, Video2, Video3)]
+    touched = [ProcessorMixin, *(base for cls in parts for base in cls.__mro__)]
+    AutoProcessor.from_pretrained(checkpoint)  # which leaves marks of its own
     before = [dict(vars(cls)) for cls in touched]
     enable()
     enable()
@@ -227,20 +231,19 @@ def test_saved_files_are_byte_identical(checkpoint, tmp_path, use_fast, how):
 def test_the_vllm_plugin_is_opt_in(checkpoints, monkeypatch, value, on):
     monkeypatch.setattr(os, "environ", {**os.environ, "HF_FASTPATCH_VLLM": value or ""})
     vllm_plugin.register()
-    assert loads_ours(checkpoints["qwen3_vl"]) == on
+    loaded = AutoImageProcessor.from_pretrained(checkpoints["qwen3_vl"])
+    assert type(loaded) is Fast._upstream and explain(loaded)[0].ours == on
 
 
-@pytest.mark.parametrize("kind", ["image", "video"])
-def test_the_public_mappings_hold_our_classes_and_are_restored(checkpoints, kind):
-    auto = importlib.import_module(f"transformers.models.auto.{kind}_processing_auto")
-    mapping, config = getattr(auto, f"{kind.upper()}_PROCESSOR_MAPPING"), transformers.Qwen2VLConfig
-    before = mapping[config], dict(mapping._extra_content), len(mapping)
-    with enable():
-        AutoProcessor.from_pretrained(checkpoints["qwen2_vl"])
-        entry = mapping[config]
-        members = entry.values() if isinstance(entry, dict) else np.atleast_1d(entry)
-        assert set(members) == ({Fast, Pil} if kind == "image" else {Video2})
-    assert (mapping[config], dict(mapping._extra_content), len(mapping)) == before
+@pytest.mark.parametrize("switch", [enable, attach_in_place])
+def test_a_config_that_names_our_class(tmp_path, switch):
+    config = {"image_processor_type": "FastPatchImageProcessor", "patch_size": 16}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
+    before = dict(IMAGE_PROCESSOR_MAPPING._extra_content)
+    with switch():
+        loaded = AutoImageProcessor.from_pretrained(tmp_path, merge_size=1)
+    assert (type(loaded), loaded.patch_size, loaded.merge_size) == (Fast, 16, 1)
+    assert IMAGE_PROCESSOR_MAPPING._extra_content == before
 
 
 def test_enable_imports_nothing_and_acts_on_later_imports(checkpoints):
@@ -251,9 +254,7 @@ def test_enable_imports_nothing_and_acts_on_later_imports(checkpoints):
             assert not {"torch", "transformers", "qwen_vl_utils"} & sys.modules.keys()
         assert sys.meta_path == finders
         hf_fastpatch.enable()
-        from transformers import AutoProcessor, Qwen3VLConfig
-        from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
-        assert "hf_fastpatch" in repr(IMAGE_PROCESSOR_MAPPING[Qwen3VLConfig])
+        from transformers import AutoProcessor
         parts = hf_fastpatch.explain(AutoProcessor.from_pretrained(sys.argv[1]))
         assert [(part.ours, part.engine) for part in parts] == [(True, "native")] * 2
         assert "transformers.models.glm4v.image_processing_glm4v" not in sys.modules

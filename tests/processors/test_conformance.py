@@ -29,7 +29,8 @@ from support import (
 
 from hf_fastpatch import enable, explain
 from hf_fastpatch.engines.native import engine as native
-from hf_fastpatch.processors.compat import Twins
+from hf_fastpatch.processors import image
+from hf_fastpatch.processors.fusing import outlines
 
 INPUTS = noise(4, 70, 90, 3)
 torch_classes = pytest.mark.parametrize("cls", [Fast, Video2, Video3])
@@ -124,7 +125,10 @@ def assert_upstream_runs_and_says_so_once(cls):
 def test_a_later_version_that_does_something_else(monkeypatch, cls, name, body):
     assert_parity(INPUTS, cls=cls)
     later_version(monkeypatch, cls, name, body)
-    assert_upstream_runs_and_says_so_once(cls)
+    if name == "preprocess" and cls is not Fast:  # which runs round our step at every call
+        assert_parity(INPUTS, cls=cls)
+    else:
+        assert_upstream_runs_and_says_so_once(cls)
 
 
 @torch_classes
@@ -194,8 +198,8 @@ def test_a_repeated_call_asks_upstream_nothing(monkeypatch):
     expected = processor(picture())
     pickle.dumps(processor)
     enable()
-    monkeypatch.setattr(Twins, "listen", None)
-    monkeypatch.setattr(Twins, "dry_run", None)
+    monkeypatch.setattr(image, "resolve", None)
+    monkeypatch.setattr(outlines, "dry_run", None)
     assert_same(processor(picture()), expected)
     assert explain(processor, picture())[0].engine == "native"
 

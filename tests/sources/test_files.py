@@ -29,6 +29,7 @@ from support import (
 from transformers import AutoProcessor
 
 from hf_fastpatch import swap_in
+from hf_fastpatch.processors.image import opened
 from hf_fastpatch.sources.images.files import FileImage
 
 
@@ -211,11 +212,18 @@ def test_files_decode_in_parallel_and_few_at_once(
     assert len(decoded) == 20 and max(most) <= 4
 
 
-def test_a_fetched_file_is_an_ordinary_pillow_image(tmp_path):
+@pytest.mark.parametrize("cls", [Fast, Pil])
+def test_a_fetched_file_is_of_upstreams_type(tmp_path, cls):
+    picture().save(path := tmp_path / "a.png")
+    (actual,), (expected,) = (p.fetch_images([str(path)]) for p in (ours(cls), upstream(cls)))
+    assert type(actual) is type(expected) and np.array_equal(actual, expected)
+
+
+def test_an_opened_file_is_an_ordinary_pillow_image(tmp_path):
     picture().save(path := tmp_path / "a.png")
     for use in (np.array, Image.Image.copy, copy.deepcopy, lambda i: pickle.loads(pickle.dumps(i))):
-        assert np.array_equal(use(ours().fetch_images(str(path))), picture())
-    edited, expected = ours().fetch_images(path), picture()
+        assert np.array_equal(use(opened(ours(), str(path))), picture())
+    edited, expected = opened(ours(), path), picture()
     for image in (edited, expected):
         image.paste("red", (0, 0, 9, 9))
     assert_parity(edited, clean=expected)

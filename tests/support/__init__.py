@@ -19,6 +19,10 @@ from torchvision.transforms.v2.functional._geometry import _do_native_uint8_resi
 
 import hf_fastpatch
 from hf_fastpatch.hub.presets import PRESETS
+from hf_fastpatch.processors.calls import Call, make
+from hf_fastpatch.processors.guards.overrides import state_of
+from hf_fastpatch.processors.image import IMAGES
+from hf_fastpatch.processors.options import Options
 
 ROOT = Path(__file__).parents[2]
 TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -193,3 +197,18 @@ def write_mp4(path, frames=24, height=64, width=96):
     except (AttributeError, ImportError, OSError, RuntimeError) as error:
         pytest.skip(f"upstream has no working video decoder here: {str(error)[:80]}")
     return str(path)
+
+
+def plan_of(processor, images, **kwargs):
+    state = state_of(type(processor))
+    call = Call(processor, state, IMAGES, Options(), kwargs, plans_only=True)
+    make(call, processor.preprocess, images)
+    return call.job.plan
+
+
+def counted(call):
+    """The result, and the (route, engine, reason) of each record of `stats` that it added to."""
+    before = {(r.route, r.engine, r.reason): r.calls for r in hf_fastpatch.stats()}
+    result = call()
+    after = {(r.route, r.engine, r.reason): r.calls for r in hf_fastpatch.stats()}
+    return result, [key for key in after if after[key] != before.get(key)]

@@ -13,9 +13,10 @@ from PIL import Image
 from ...engines.portable.writing import as_tensor
 from ...plan.pictures import Pixels, Size, size_of
 from ...plan.plans import CPU
+from ...plan.taps import RADIUS
 from ...sources.arrays import as_image
 from .. import compat
-from ..guards.overrides import ClassState
+from ..guards.overrides import BadSetting, ClassState
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,16 +110,18 @@ def with_filter(steps: TorchSteps | PillowSteps, resample: Any) -> TorchSteps | 
 def result_dtype(steps: TorchSteps | PillowSteps, input_dtype: torch.dtype) -> torch.dtype:
     for name, values in (("image_mean", steps.mean), ("image_std", steps.std)):
         if np.shape(values) not in ((), (1,), (3,)):
-            raise ValueError(f"{name}={values} must be one value, or one for each of RGB")
+            raise BadSetting(f"{name}={values} must be one value, or one for each of RGB")
     return steps.normalize(torch.zeros((3, 1, 1), dtype=input_dtype, device=CPU)).dtype
 
 
 @lru_cache(maxsize=64)
 def check_filter(steps: TorchSteps | PillowSteps) -> None:
+    if steps.filter in RADIUS:
+        return
     try:
         steps.resize(np.zeros((3, 2, 2), np.uint8), (3, 3), CPU)
     except (KeyError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(
+        raise BadSetting(
             f"resample={steps.filter} is not a filter that this version of {steps.library} "
             "can resize with; use resample=PIL.Image.Resampling.BICUBIC or BILINEAR"
         ) from error

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ...engines.choice import Choice, choose
 from ...engines.running import run
 from ...plan.plans import CPU, MAX_OUTPUT_VALUES, Clip, Frame, Layout, Plan
 from ...report.once import has_said, say_once
+from ..calls import Part
 from ..guards.overrides import Declined, Doubted
 from ..options import Options, as_returned, checked_out
 from .arithmetic import check_filter, result_dtype, with_filter
@@ -24,19 +26,22 @@ class Job:
     plan: Plan
     settings: Settings
     outlines: Sequence[Outline]
-    values_key: str
-    additions: dict[str, Any] = field(default_factory=dict)  # such as the videos' metadata
+    choice: Choice
+
+    @property
+    def pictures(self) -> int:
+        return sum([len(clip.frames) for clip in self.plan.clips])
 
     def _values(self, out: Any) -> torch.Tensor:
         plan, first = self.plan, self.outlines[0]
         shape = (sum([outline.shape[0] for outline in self.outlines]), *first.shape[1:])
         if out is None:
-            values = run(plan)
+            values = run(plan, self.choice)
             # Detached, a view is a tensor in its own right, as upstream's is.
             return values if len(shape) == 2 else values.view(shape).detach()
         out = checked_out(out, shape, plan.output_dtype, plan.device)
         torch.autograd.graph.increment_version(out)  # a graph that saved it must find out
-        run(plan, out.view(plan.shape))
+        run(plan, self.choice, out.view(plan.shape))
         return out
 
     def result(self, out: Any = None) -> Any:
@@ -46,14 +51,14 @@ class Job:
         if first.as_list and wanted is None:
             values = list(values)
         data = {
-            key: values if key == self.values_key else joined(self.outlines, key)
+            key: values
+            if key == self.settings.state.family.values_key
+            else joined(self.outlines, key)
             for key in first.result
         }
         if wanted == "pt" and all(map(torch.is_tensor, data.values())):
             wanted = None
-        result = type(first.result)(data, wanted)
-        result.data.update(self.additions)
-        return result
+        return type(first.result)(data, wanted)
 
 
 def _describe(frame: Frame) -> str:
@@ -81,7 +86,7 @@ def _advice(error: SizeRefused, settings: Settings) -> str:
 
 
 def _outline(
-    processor: Any, settings: Settings, frames: Sequence[Frame], device: torch.device
+    processor: Part, settings: Settings, frames: Sequence[Frame], device: torch.device
 ) -> Outline:
     _check_sizes(frames)
     try:
@@ -145,7 +150,7 @@ def _device(requested: Any) -> torch.device:
 
 
 def plan_job(
-    processor: Any, settings: Settings, videos: Sequence[Sequence[Frame]], options: Options
+    processor: Part, settings: Settings, videos: Sequence[Sequence[Frame]], options: Options
 ) -> Job:
     first, steps = videos[0][0], settings.steps
     device = first.device if settings.device is None else _device(settings.device)
@@ -168,4 +173,4 @@ def plan_job(
         raise Declined("its output is not of the size that its patches make", surprising=True)
     if plan.resizes:
         check_filter(steps)
-    return Job(plan, settings, outlines, processor._values_key)
+    return Job(plan, settings, outlines, choose(plan))

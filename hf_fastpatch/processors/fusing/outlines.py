@@ -11,8 +11,9 @@ import torch
 from ...plan.pictures import Size
 from ...plan.plans import Geometry, Layout
 from ...sources.arrays import is_array
-from ..compat import DryRun
+from ..calls import Part
 from ..guards.overrides import Declined, Refused
+from .dry_run import DryRun, dry_run
 from .settings import Settings
 
 _REMEMBERED_SIZES = 512
@@ -59,12 +60,12 @@ def _from_dry_run(run: DryRun, key: str, frames: int, layout: Layout, short: boo
 
 
 def _ask_upstream(
-    processor: Any, settings: Settings, frames: int, size: Size, device: torch.device
+    processor: Part, settings: Settings, frames: int, size: Size, device: torch.device
 ) -> Outline:
-    def dry_run(count: int) -> DryRun:
-        shape = (count, 0, *size) if settings.family.is_video else (0, *size)
+    def run_with(count: int) -> DryRun:
+        shape = (count, 0, *size) if settings.state.family.is_video else (0, *size)
         try:
-            run = settings.state.twins.dry_run(processor, settings.heard.arguments, shape, device)
+            run = dry_run(processor, settings.state, settings.arguments, shape, device)
         except (ArithmeticError, ValueError) as error:
             raise SizeRefused(str(error)) from error
         if min(run.resized) < 1:
@@ -74,14 +75,14 @@ def _ask_upstream(
     layout, short = settings.layout, False
     try:
         try:
-            run = dry_run(frames)
+            run = run_with(frames)
         except SizeRefused:
-            if not settings.family.is_video or frames >= layout.temporal:
+            if not settings.state.family.is_video or frames >= layout.temporal:
                 raise
-            run, short = dry_run(layout.temporal), True
+            run, short = run_with(layout.temporal), True
         if run.canvas and any(side % settings.token_pixels for side in run.canvas):
             raise Unaligned("it cannot be cut into whole tokens")
-        return _from_dry_run(run, processor._values_key, frames, layout, short)
+        return _from_dry_run(run, settings.state.family.values_key, frames, layout, short)
     except SizeRefused:
         raise
     except Exception as error:
@@ -89,12 +90,14 @@ def _ask_upstream(
 
 
 def outline_of(
-    processor: Any, settings: Settings, frames: int, size: Size, device: torch.device
+    processor: Part, settings: Settings, frames: int, size: Size, device: torch.device
 ) -> Outline:
     if remembered := settings.outlines.get((frames, size, device)):
         return remembered
     outline = _ask_upstream(processor, settings, frames, size, device)
-    others = (value for key, value in outline.result.items() if key != processor._values_key)
+    others = (
+        value for key, value in outline.result.items() if key != settings.state.family.values_key
+    )
     leaves = chain.from_iterable(value if isinstance(value, list) else [value] for value in others)
     # Outputs that follow the pictures to a GPU are not worth its memory.
     if all(getattr(leaf, "is_cpu", True) for leaf in leaves):

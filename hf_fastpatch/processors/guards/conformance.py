@@ -1,5 +1,8 @@
 """Once per class and kind of call, our whole result must equal upstream's on small probes."""
 
+from enum import Enum
+from functools import partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -10,10 +13,17 @@ from ...engines.threads import checking
 from ...engines.values import same_bytes
 from ...sources.arrays import is_array
 from .. import compat
-from ..fusing.settings import BUDGETS, NOT_PROBED, Settings
+from ..calls import ASIDE, Call, Keywords, Part, within
+from ..fusing.settings import layout_of, token_of
 from ..options import INSTANCE_OPTIONS, Options
 from .overrides import Declined
 
+# These choose frames, or say how inputs are to be read; probes bring their own.
+_NOT_PROBED = ("video_metadata", "fps", "num_frames", "input_data_format", "device")
+_SMALL_BUDGETS = {"max_soft_tokens": 70, "min_image_tokens": 4, "max_image_tokens": 9}
+_SMALL_BUDGETS |= {"max_patches": 48, "max_num_patches": 16}
+_OF_NO_KIND = {*_NOT_PROBED, *_SMALL_BUDGETS, *INSTANCE_OPTIONS}
+_OF_NO_KIND |= {"min_pixels", "max_pixels", "rescale_factor"}
 _REMEMBERED_KINDS = 1024
 
 
@@ -30,21 +40,21 @@ def same_result(ours: Any, theirs: Any) -> bool:
     return bool(ours == theirs)
 
 
-def _small_budgets(processor: Any, side: int) -> dict[str, Any]:
+def _small_budgets(processor: Part, side: int) -> Keywords:
     """Between the probes' sizes, under each of the names that the families have for a budget."""
     fewest, most = 9 * side**2, 18 * side**2
-    budgets: dict[str, Any] = dict(zip(BUDGETS, (fewest, most, 70, 4, 9, 48, 16), strict=True))
+    budgets: Keywords = {"min_pixels": fewest, "max_pixels": most, **_SMALL_BUDGETS}
     size = getattr(processor, "size", None) or {}
     if size.get("longest_edge"):
         budgets["size"] = type(size)(shortest_edge=fewest, longest_edge=most)
     return budgets
 
 
-def _probes(settings: Settings, side: int, floats: bool) -> list[Any]:
+def _probes(call: Call, side: int, temporal: int, floats: bool) -> list[Any]:
     """Ragged, to be resized up and down, with Pillow images and an odd number of frames."""
-    shapes = [(1.3, 1.6), (6.1, 4.4)] if settings.resizes else [(1, 2), (3, 2)]
-    temporal, random = settings.layout.temporal, np.random.default_rng(0)
-    count = (temporal if temporal % 2 == 0 else 2 * temporal) + 1 if settings.family.is_video else 1
+    shapes = [(1.3, 1.6), (6.1, 4.4)] if call.setting("do_resize") else [(1, 2), (3, 2)]
+    is_video, random = call.state.family.is_video, np.random.default_rng(0)
+    count = (temporal if temporal % 2 == 0 else 2 * temporal) + 1 if is_video else 1
     small, large = (
         random.integers(0, 256, (count, int(h * side), int(w * side), 4), np.uint8)
         for h, w in shapes
@@ -53,48 +63,71 @@ def _probes(settings: Settings, side: int, floats: bool) -> list[Any]:
         pixels[..., :3].astype(np.float32 if floats else np.uint8) for pixels in (small, large)
     ]
     pillow = list(arrays[0]) if floats else [Image.fromarray(frame) for frame in arrays[0]]
-    if settings.family.is_video:
+    if is_video:
         return [arrays[0] if floats else pillow, arrays[1]]
-    transparent = [] if floats or not settings.convert_rgb else [Image.fromarray(small[0])]
-    return [pillow[0], arrays[1][0], *transparent]
+    opaque = floats or not call.setting("do_convert_rgb")
+    return [pillow[0], arrays[1][0], *([] if opaque else [Image.fromarray(small[0])])]
 
 
 def _backwards(metadata: Any, **kwargs: Any) -> Any:
     return np.arange(metadata.total_num_frames)[::-1].copy()
 
 
-def _failure(
-    processor: Any, settings: Settings, kwargs: dict[str, Any], floats: bool
-) -> str | None:
-    side = settings.layout.patch * settings.token[1] * settings.family.probe_scale
+def _conforms(call: Call, floats: bool) -> bool:
+    processor, family = call.processor, call.state.family
+    layout, (_, token) = (
+        layout_of(family, processor, call.kwargs),
+        token_of(family, processor, call.kwargs),
+    )
+    side = layout.patch * token * family.probe_scale
     side *= -(-5 // side)  # so that no side can be taken for the channels
     budgets = _small_budgets(processor, side)
-    declared = compat.declared_keywords(processor) or kwargs
-    kwargs = {k: v for k, v in kwargs.items() if k in declared and k not in (*NOT_PROBED, *budgets)}
-    probe = compat.bare(type(processor), **vars(processor))
-    for name, value in {**budgets, **dict.fromkeys((*NOT_PROBED, *INSTANCE_OPTIONS))}.items():
+    declared = {*(compat.declared_keywords(processor) or call.kwargs), "return_tensors"}
+    kwargs = {k: v for k, v in call.kwargs.items() if k in declared - {*_NOT_PROBED, *budgets}}
+    probe = compat.bare(type(processor), **vars(processor), sample_frames=_backwards)
+    for name, value in {**budgets, **dict.fromkeys((*_NOT_PROBED, *INSTANCE_OPTIONS))}.items():
         if getattr(probe, name, None) is not None:
             vars(probe)[name] = value
-    vars(probe)["sample_frames"] = _backwards
-    if settings.return_tensors is not None:
-        kwargs["return_tensors"] = settings.return_tensors
+    if not family.is_video:
+        del probe.sample_frames
+
+    inputs = _probes(call, side, layout.temporal, floats)
+    preprocess = partial(call.state.upstream.preprocess, probe)
+    with within(ASIDE):
+        theirs = preprocess(inputs, **kwargs)
+    for _ in range(1 if family.is_video else 2):  # an image's second call remembers its settings
+        ours = Call(probe, call.state, call.medium, Options(), kwargs, is_probe=True)
+        ours.inputs = call.medium.gather(ours, inputs)
+        with within(ours):
+            result = call.medium.attempt(ours, preprocess, ours.inputs)
+        if ours.job is None or not same_result(result, theirs):
+            return False
+    return True
+
+
+def _failure(call: Call, floats: bool) -> str:
     try:
-        inputs = _probes(settings, side, floats)
-        theirs = settings.state.upstream.preprocess(probe, inputs, **kwargs)
-        ours = probe._job(settings.state, probe._gather(inputs, kwargs), Options(), kwargs).result()
+        with checking():
+            conforms = _conforms(call, floats)
     except Exception as error:
         return f"the conformance check stopped with {error!r}"
-    if same_result(ours, theirs):
-        return None
-    return "our result for a small probe differs from that of this version of transformers"
+    return "" if conforms else "our result for a small probe differs from that of this transformers"
 
 
-def check(processor: Any, settings: Settings, kwargs: dict[str, Any], floats: bool) -> None:
-    kind, verdicts = (settings.kind, floats), settings.state.verdicts
-    if (reason := verdicts.get(kind)) is None:
+def check(call: Call, floats: bool) -> None:
+    """Any number or switch may change the way through upstream's code, and so makes a new kind."""
+    kind = (
+        floats,
+        *[
+            (name, type(value), value)
+            for name, value in (*vars(call.processor).items(), *call.kwargs.items())
+            if name not in _OF_NO_KIND and (value is None or isinstance(value, (Number, str, Enum)))
+        ],
+    )
+    verdicts = call.state.verdicts
+    if (failure := verdicts.get(kind)) is None:
         if len(verdicts) >= _REMEMBERED_KINDS:
             verdicts.clear()
-        with checking():
-            reason = verdicts[kind] = _failure(processor, settings, kwargs, floats) or ""
-    if reason:
-        raise Declined(reason, surprising=True)
+        failure = verdicts[kind] = _failure(call, floats)
+    if failure:
+        raise Declined(failure, surprising=True)

@@ -2,10 +2,14 @@
 
 import functools
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...hub.publishing import is_our_own
-from ..compat import Twins
+from ...attaching import unpatched
+from .. import compat
+from ..families import Family
+
+if TYPE_CHECKING:
+    from ..fusing.settings import Settings
 
 # The beginnings of names that have no part in a call.
 _UNRELATED = (
@@ -17,6 +21,9 @@ _OBEYED = (
     *("preprocess", "fetch_", "sample_frames", "get_"),
     *("_standardize_", "_further_process_", "_merge_and_", "_validate_"),
 )
+# Steps that are given the inputs as the user gave them.
+_READING = ("_prepare_image", "_preprocess_image_like", "_decode_and_sample")
+_VIDEO_STEPS = ("preprocess", "_decode_and_sample_videos", "_prepare_input_videos", "_preprocess")
 
 
 class Declined(Exception):
@@ -24,10 +31,6 @@ class Declined(Exception):
 
     def __init__(self, reason: str, surprising: bool = False) -> None:
         self.reason, self.surprising = reason, surprising
-
-
-class Refused(ValueError, RuntimeError, ZeroDivisionError):
-    """It has each type that upstream raises for input which it cannot cut into patches."""
 
 
 class Doubted(Declined):
@@ -38,40 +41,50 @@ class Doubted(Declined):
         self.refusal = refusal
 
 
-def _is_routine(value: Any) -> bool:
+class Refused(ValueError, RuntimeError, ZeroDivisionError):
+    """It has each type that upstream raises for input which it cannot cut into patches."""
+
+
+class BadSetting(ValueError):
+    """No picture could be processed with it."""
+
+
+def _is_routine(value: object) -> bool:
     return not isinstance(value, type) and (callable(value) or hasattr(value, "__get__"))
 
 
-def is_foreign(value: Any) -> bool:
-    """Whether it is code from neither transformers nor us. `functools.wraps` does not hide that."""
-    if not _is_routine(value):
-        return False
+def _home(value: object) -> str:
+    """The package whose code it is. `functools.wraps` does not hide that."""
     function = getattr(value, "__func__", None) or getattr(value, "fget", value)
     if isinstance(function, functools._lru_cache_wrapper):
         function = function.__wrapped__
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return home.partition(".")[0] not in ("transformers", "hf_fastpatch")
+    return str(getattr(function, "__globals__", {}).get("__name__", "")).partition(".")[0]
+
+
+def is_foreign(value: object) -> bool:
+    """Whether it is code from neither transformers nor us, or a patch of ours before such code."""
+    function = unpatched(getattr(value, "__func__", value))
+    return _is_routine(value) and _home(function) not in ("transformers", "hf_fastpatch")
 
 
 def _names_used_by(cls: type) -> set[str]:
-    codes = (getattr(method, "__code__", None) for method in vars(cls).values())
+    codes = (getattr(unpatched(method), "__code__", None) for method in vars(cls).values())
     return {name for code in codes if code for name in code.co_names}
 
 
-def _related(namespace: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in namespace.items() if not name.startswith(_UNRELATED)}
+def _related(namespace: dict[str, object]) -> dict[str, object]:
+    return {k: unpatched(v) for k, v in namespace.items() if not k.startswith(_UNRELATED)}
 
 
 class ClassState:
     """A class as it stands, and all that we have learnt of it. Any change to it starts afresh."""
 
-    def __init__(self, cls: Any) -> None:
-        self.upstream = upstream = cls._upstream
-        fetcher = next(base for base in upstream.__mro__ if "fetch_images" in vars(base))
-        own_globals, fetcher_globals = (
-            vars(sys.modules[c.__module__]) for c in (upstream, fetcher)
-        )
-        self._live = [*map(vars, cls.__mro__[:-1]), own_globals, fetcher_globals]
+    def __init__(self, cls: type, upstream: type, family: Family) -> None:
+        self.upstream: Any = upstream
+        self.family = family
+        fetcher = next((b for b in upstream.__mro__ if "fetch_images" in vars(b)), upstream)
+        own_names, fetchers_names = (vars(sys.modules[c.__module__]) for c in (upstream, fetcher))
+        self._live = [*map(vars, cls.__mro__[:-1]), own_names, fetchers_names]
         self._seen = [dict(namespace) for namespace in self._live]
 
         self._steps = {
@@ -85,31 +98,35 @@ class ClassState:
             (owner, name)
             for owner in cls.__mro__[:-1]
             for name, value in vars(owner).items()
-            if not name.startswith(_UNRELATED) and is_foreign(value)
+            if not name.startswith(_UNRELATED) and _is_routine(value)
+            # One of transformers' own classes may derive from another, too.
+            if is_foreign(value)
+            or (owner not in upstream.__mro__ and _home(value) == "transformers")
         ]
         beneath = {name for owner, name in foreign if owner in upstream.__mro__}
-        self._override: tuple[str, bool] | None = None
+        self._override: Declined | None = None
+        self.reads_in_its_own_way = False
         for owner, name in foreign:
             if name in self._steps or (name == "preprocess" and owner in upstream.__mro__):
-                patched = owner in upstream.__mro__ or is_our_own(owner)
-                self._override = self._override or (f"{owner.__name__} overrides {name}", patched)
+                patched = owner in upstream.__mro__ or "_upstream" in vars(owner)
+                override = Declined(f"{owner.__name__} overrides {name}", surprising=patched)
+                self._override = self._override or override
+                self.reads_in_its_own_way |= name.startswith(_READING)
+        for name in _VIDEO_STEPS if family.is_video else ():
+            if not hasattr(upstream, name):
+                self._override = Declined(f"this version of transformers has no {name}", True)
+                self.reads_in_its_own_way = True
 
         self.has_own_loader = "fetch_images" in beneath or any(
-            is_foreign(fetcher_globals.get(name)) for name in ("load_image", "load_image_as_tensor")
+            is_foreign(fetchers_names.get(name)) for name in ("load_image", "load_image_as_tensor")
         )
         # Someone else's code, such as a patched `smart_resize`, may answer differently each time.
         self.repeats_itself = not foreign and not any(
-            is_foreign(own_globals.get(name)) for name in _names_used_by(upstream)
+            is_foreign(own_names.get(name)) for name in _names_used_by(upstream)
         )
-        self._cls = cls
-        self._twins: Twins | None = None
-        self.verdicts: dict[object, str | None] = {}  # of the conformance check
-
-    @property
-    def twins(self) -> Twins:
-        # Not a cached_property, whose lock in Python 3.11 a forked child could inherit held.
-        self._twins = self._twins or Twins(self._cls, self.upstream)
-        return self._twins
+        self.dry_runner: type | None = None
+        self.settings: dict[object, Settings] = {}  # by all that they were resolved from
+        self.verdicts: dict[object, str] = {}  # of the conformance check: a failure, or ""
 
     def is_current(self) -> bool:
         try:
@@ -124,19 +141,27 @@ class ClassState:
         except (RuntimeError, ValueError):  # an array has been replaced
             return False
 
-    def refuse_overrides(self, processor: Any) -> None:
+    @staticmethod
+    def is_attached(cls: type) -> bool:
+        """Whether our steps are on the class, in either way."""
+        return any(_home(vars(base).get("preprocess")) == "hf_fastpatch" for base in cls.__mro__)
+
+    def refuse_overrides(self, processor: object) -> None:
         if self._override:
-            raise Declined(*self._override)
+            raise Declined(self._override.reason, self._override.surprising)
         if not self._steps.isdisjoint(vars(processor)):
             step = min(self._steps.intersection(vars(processor)))
             raise Declined(f"{type(processor).__name__} overrides {step}")
 
 
-_states: dict[type, ClassState] = {}
+_states: dict[type, ClassState | None] = {}
 
 
-def state_of(cls: type) -> ClassState:
+def state_of(cls: type) -> ClassState | None:
+    """None unless the class is a supported one, or derives from one."""
     state = _states.get(cls)
-    if state is None or not state.is_current():
-        state = _states[cls] = ClassState(cls)
+    if not (state.is_current() if state else cls in _states):
+        rows = ((base, row[0]) for base in cls.__mro__ if (row := compat.row_of(base)))
+        found = next(rows, None)
+        state = _states[cls] = found and ClassState(cls, *found)
     return state

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from transformers.image_utils import infer_channel_dimension_format
+from transformers import image_utils
 
 from ...engines.threads import checking
 from ...plan.pictures import Array, Picture, Stored
@@ -24,7 +24,7 @@ from ...sources.images.modes import (
     white_blend,
 )
 from .. import compat
-from ..fusing.settings import Settings
+from ..calls import Call
 from ..guards.overrides import ClassState
 from ..options import Options
 
@@ -43,22 +43,18 @@ class Reading(NamedTuple):
     files: int = 1  # in the call
 
     @classmethod
-    def of(cls, settings: Settings, options: Options, files: int) -> "Reading":
-        mean = settings.steps.mean
+    def of(cls, call: Call, files: int = 1) -> "Reading":
+        mean = call.setting("image_mean") if call.setting("do_normalize") else ()
+        normalizes_rgb = hasattr(mean, "__len__") and len(mean) == 3
+        how = bool(call.setting("do_convert_rgb")), call.setting("input_data_format")
         return cls(
-            settings.state,
-            settings.family.is_video,
-            settings.convert_rgb,
-            settings.data_format,
-            isinstance(mean, tuple) and len(mean) == 3,
-            options,
-            files,
+            call.state, call.state.family.is_video, *how, normalizes_rgb, call.options, files
         )
 
 
-def _image_class(state: ClassState) -> Any:
+def _image_class(state: ClassState) -> type:
     """Upstream refuses frames with alpha, so they give what the same pictures give as images."""
-    return compat.TorchBackend if hasattr(state.upstream, "fetch_videos") else state.upstream
+    return compat.backend_of(state.upstream) if state.family.is_video else state.upstream
 
 
 @lru_cache(maxsize=64)
@@ -92,7 +88,7 @@ def channels_first(name: str, array: Array, reading: Reading) -> Array:
                 f"{name} has shape {tuple(array.shape)}, and neither its first nor its last "
                 "dimension is 1, 3 or 4 channels; reshape it, or pass input_data_format"
             )
-        data_format = infer_channel_dimension_format(array, num_channels=known)
+        data_format = image_utils.infer_channel_dimension_format(array, num_channels=known)
     if data_format != "channels_last":
         return array
     return array.permute(2, 0, 1) if isinstance(array, torch.Tensor) else array.transpose(2, 0, 1)

@@ -2,15 +2,16 @@
 
 import base64
 from functools import cache
-from typing import Any
 
 from ...sources.images.files import Loader
 from .. import compat
+from ..calls import ASIDE, within
 
 
 @cache
-def loader_for(upstream_class: Any) -> Loader:
-    def decode(content: bytes) -> Any:
-        return compat.bare(upstream_class).fetch_images(base64.b64encode(content).decode())
+def loader_for(upstream: type) -> Loader:
+    def decode(content: bytes) -> object:
+        with within(ASIDE):
+            return compat.bare(upstream).fetch_images(base64.b64encode(content).decode())
 
     return Loader("transformers", compat.download, decode)

@@ -6,6 +6,7 @@ from typing import Any
 
 from PIL import Image
 
+from ...plan.pictures import Array
 from ...report.differences import is_strict, tell_of_difference
 from ...sources.arrays import is_array
 from ...sources.locations import is_locatable, locate
@@ -19,6 +20,14 @@ _DEPTH_OF_FRAME_FILES = 2
 
 class FrameFiles(list[Any]):
     """A video whose frames were given as files."""
+
+
+class Unstacked(list[Any]):
+    """The frames of one array."""
+
+    def __init__(self, whole: Array) -> None:
+        super().__init__(whole)
+        self.whole = whole
 
 
 class Batch(list[str]):
@@ -42,7 +51,7 @@ def _sorted(value: Any, depth: int, open_frame: Callable[[Any], Any]) -> list[An
     if is_array(value) and value.ndim == 4:
         if len(value) == 0:
             raise ValueError(f"a video of shape {tuple(value.shape)} has no frames")
-        return [list(value)]
+        return [Unstacked(value)]
     if _is_animation(value):
         tell_of_difference(animations.name_of(value), ["several frames"], "transformers")
         return [value]

@@ -15,6 +15,7 @@ from ...plan.pictures import SIDEWAYS, Stored, size_of
 from ...plan.plans import Frame
 from ...report.differences import has_told_of_difference, is_strict, tell_of_difference
 from ...report.once import first_use
+from ...report.switches import is_off
 from ..arrays import as_image, plain
 from ..contents import why_no_media
 from ..errors import BadImageData, ForbiddenImage, MissingImage, OversizedImage, UnreadableImage
@@ -40,6 +41,10 @@ class Loader(NamedTuple):
     fetch_url: FetchUrl
     decode: Callable[[bytes], Any]  # a Pillow image, or a channels-first tensor
 
+    def gives_tensors(self) -> bool:
+        """Such a loader does not go through Pillow, and so has no limit on the pixels."""
+        return _gives_tensors(self)
+
 
 @cache
 def _turns_by_xmp(loader: Loader) -> bool:
@@ -49,8 +54,7 @@ def _turns_by_xmp(loader: Loader) -> bool:
 
 
 @cache
-def _has_no_guard(loader: Loader) -> bool:
-    """Only the loaders that go through Pillow limit the number of pixels."""
+def _gives_tensors(loader: Loader) -> bool:
     Image.new("RGB", (1, 1)).save(file := io.BytesIO(), "JPEG")
     return isinstance(_upstreams(loader, file.getvalue()), torch.Tensor)
 
@@ -83,7 +87,7 @@ class FileImage(Image.Image):
     def __init__(self, name: str, content: bytes, loader: Loader) -> None:
         super().__init__()
         self.name, self._original, self._loader = name, content, loader
-        self._content, header = headers.open_header(content, partial(_has_no_guard, loader))
+        self._content, header = headers.open_header(content, loader.gives_tensors)
         self.pages = headers.pages(header) if header.format == "TIFF" else [0]
         header.seek(self.pages[0])
         by_xmp = headers.has_xmp(header) and _turns_by_xmp(loader)
@@ -99,7 +103,7 @@ class FileImage(Image.Image):
     def _open(self) -> Image.Image:
         with suppress(IndexError):
             return self._unread.pop()
-        image = headers.open_lazily(self._content, partial(_has_no_guard, self._loader))
+        image = headers.open_lazily(self._content, self._loader.gives_tensors)
         image.seek(self.pages[0])
         return image
 
@@ -222,6 +226,8 @@ def _why_oversized(name: str, error: Exception) -> str:
 
 
 def _is_upstreams_to_read(image: FileImage) -> bool:
+    if is_off():
+        return True
     if image.unscaled:
         return is_strict() or (len(image.pages) == 1 and image.holds_bytes())
     if image.traits == [PARTIAL_FRAME]:

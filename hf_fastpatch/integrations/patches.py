@@ -1,0 +1,81 @@
+"""Everything that we patch in other libraries. The manual's table is made from this one."""
+
+from ..processors.families import FAMILIES
+from .children import bequeath
+from .patching import Patch
+from .registration import register_our_names
+
+PROCESSORS, PILLOW = "processors", "pillow"
+_IMAGES = "transformers.image_processing_utils"
+_OLD_IMAGES = "transformers.image_processing_utils_fast"
+_VIDEOS = "transformers.video_processing_utils"
+_FULL = "transformers.processing_utils"
+
+_ENTRY = "Takes our options, and counts the call"
+_FUSED = "Resizes, normalises and cuts patches in one pass"
+_FILES = "Reads every form of image file"
+_LOADING = "Takes our options; under `enable()`, builds our subclass"
+_SAVING = "Leaves our options out of what is saved"
+
+
+def _row(module: str, target: str, step: str, why: str, optional: bool = False) -> Patch:
+    return Patch(PROCESSORS, module, (target,), step, why, optional)
+
+
+def _of_each_family() -> list[Patch]:
+    """A video class has its own last step. So had some image classes, before transformers 5.4."""
+    rows = []
+    for model, name, is_video in ((f.model, f.name, f.is_video) for f in FAMILIES):
+        package = f"transformers.models.{model}"
+        if is_video:
+            module, step = f"{package}.video_processing_{model}", "processors.video:fuse"
+            rows.append(_row(module, f"{name}._preprocess", step, _FUSED))
+        else:
+            module, step = f"{package}.image_processing_{model}_fast", "processors.image:fuse"
+            rows.append(
+                _row(module, f"{name}Fast._preprocess_image_like_inputs", step, _FUSED, True)
+            )
+    return rows
+
+
+def _of_qwen_vl_utils(name: str, step: str, why: str) -> Patch:
+    step = f"integrations.qwen_vl_utils.functions:{step}"
+    return Patch(PROCESSORS, "qwen_vl_utils", (name, f"vision_process.{name}"), step, why)
+
+
+# fmt: off
+PATCHES = (
+    _row(_IMAGES, "BaseImageProcessor.preprocess", "processors.image:preprocess", _ENTRY),
+    _row(_OLD_IMAGES, "BaseImageProcessorFast.preprocess", "processors.image:preprocess", _ENTRY, True),
+    _row("transformers.models.qwen2_vl.image_processing_qwen2_vl", "Qwen2VLImageProcessor.preprocess", "processors.image:preprocess", _ENTRY),
+    _row(_IMAGES, "BaseImageProcessor._preprocess_image_like_inputs", "processors.image:fuse", _FUSED, True),
+    _row(_OLD_IMAGES, "BaseImageProcessorFast._preprocess_image_like_inputs", "processors.image:fuse", _FUSED, True),
+    _row(_IMAGES, "BaseImageProcessor.fetch_images", "processors.image:fetch_images", _FILES),
+    _row("transformers.image_processing_backends", "TorchvisionBackend.fetch_images", "processors.image:fetch_images", _FILES),
+    _row(_IMAGES, "BaseImageProcessor.from_dict", "integrations.swapping:from_dict", _LOADING),
+    _row(_IMAGES, "BaseImageProcessor.to_dict", "processors.options:to_dict", _SAVING),
+
+    _row(_VIDEOS, "BaseVideoProcessor.preprocess", "processors.video:preprocess", _ENTRY),
+    _row(_VIDEOS, "BaseVideoProcessor._decode_and_sample_videos", "processors.video:sample", "Chooses frames, and decodes none yet"),
+    _row(_VIDEOS, "BaseVideoProcessor._prepare_input_videos", "processors.video:prepare", "Lets those frames pass"),
+    _row(_VIDEOS, "BaseVideoProcessor.from_dict", "integrations.swapping:from_dict", _LOADING),
+    _row(_VIDEOS, "BaseVideoProcessor.to_dict", "processors.options:to_dict", _SAVING),
+    *_of_each_family(),
+
+    _row(_FULL, "ProcessorMixin.from_pretrained", "integrations.swapping:from_pretrained", "Keeps our options from the tokenizer"),
+    _row(_FULL, "ProcessorMixin._merge_kwargs", "processors.full:merge_kwargs", "Passes our options on to the parts"),
+    _row(_FULL, "ProcessorMixin.prepare_inputs_layout", "processors.full:prepare_inputs_layout", "Leaves files undecoded for the parts", True),
+    _row(_FULL, "ProcessorMixin.apply_chat_template", "processors.full:apply_chat_template", "Takes messages from OpenAI's API, Arrow and pandas"),
+    Patch(PROCESSORS, "transformers.models.auto.image_processing_auto", ("AutoImageProcessor",), register_our_names, "Loads a config that names `FastPatchImageProcessor`"),
+
+    _of_qwen_vl_utils("fetch_image", "fetch_image", "Reads and resizes with our code"),
+    _of_qwen_vl_utils("fetch_video", "fetch_video", "Streams frames into our kernel"),
+    _of_qwen_vl_utils("process_vision_info", "vision_info", "Fetches images in parallel"),
+    Patch(PILLOW, "PIL.Image", ("Image.resize",), "integrations.pillow:resize", "Resizes with our kernel"),
+
+    # datasets starts its workers with the second.
+    *(Patch(PROCESSORS, f"{package}.process", ("current_process()._config",), bequeath, "Switches a spawned worker on") for package in ("multiprocessing", "multiprocess")),
+    # engines/memory/shared.py sets this, when a DataLoader's worker first makes an output.
+    Patch("a DataLoader's worker", "multiprocessing.reduction", ("ForkingPickler",), None, "A reducer for torch's storages sends our outputs without a copy"),
+)
+# fmt: on

@@ -1,0 +1,77 @@
+"""The steps by which a full processor makes the most of parts that have ours."""
+
+from typing import TYPE_CHECKING, Any
+
+from ..attaching import Step
+from . import image, video
+from .calls import Part, is_attached
+from .guards.overrides import is_foreign, state_of
+from .inputs.messages import tell_of_ignored_keys, tidy_conversations
+from .options import INSTANCE_OPTIONS
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
+GROUPS = {"image_processor": "images_kwargs", "video_processor": "videos_kwargs"}
+
+
+def parts_of(processor: "ProcessorMixin") -> list[Part | None]:
+    return [getattr(processor, name, None) for name in GROUPS]
+
+
+def merge_kwargs(upstream: Step, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any) -> Any:
+    """Upstream drops or refuses keywords that it does not know."""
+    options = {}
+    for group, part in zip(GROUPS.values(), parts_of(processor), strict=True):
+        nested = kwargs.get(group) or {}
+        given = {k: v for k, v in (*kwargs.items(), *nested.items()) if k in INSTANCE_OPTIONS}
+        if given and is_attached(part):
+            options[group] = given
+            if nested:
+                kwargs[group] = {k: v for k, v in nested.items() if k not in given}
+    if options:
+        kwargs = {k: v for k, v in kwargs.items() if k not in INSTANCE_OPTIONS}
+    merged = upstream(processor, *args, **kwargs)
+    for group, given in options.items():
+        merged[group].update(given)
+    return merged
+
+
+def _gets_calls_directly(part: Part | None) -> bool:
+    """Anyone else's code would expect pictures as the user gave them."""
+    state = state_of(type(part))
+    if part is None or state is None or not is_attached(part) or state.reads_in_its_own_way:
+        return False
+    return not any(map(is_foreign, (part.preprocess, type(part).__call__, part.fetch_images)))
+
+
+def prepare_inputs_layout(
+    upstream: Step, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any
+) -> Any:
+    """Upstream would decode every image here, and later stack each video only to count it."""
+    images_part, videos_part = parts_of(processor)
+    if args or is_foreign(type(processor).__call__):
+        return upstream(processor, *args, **kwargs)
+    if kwargs.get("images") is not None and _gets_calls_directly(images_part):
+        kwargs["images"] = image.opened(images_part, kwargs["images"])
+    images, text, videos, *rest = upstream(processor, **kwargs)
+    if videos is not None and _gets_calls_directly(videos_part):
+        videos = video.Batch(video.batched(videos_part, videos))
+    return images, text, videos, *rest
+
+
+def apply_chat_template(
+    upstream: Step, processor: "ProcessorMixin", /, conversation: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if any(map(is_attached, parts_of(processor))):
+        conversation = tidy_conversations(conversation)
+        if kwargs.get("tokenize"):
+            tell_of_ignored_keys(conversation)
+    return upstream(processor, conversation, *args, **kwargs)
+
+
+STEPS: dict[str, Step] = {
+    "_merge_kwargs": merge_kwargs,
+    "prepare_inputs_layout": prepare_inputs_layout,
+    "apply_chat_template": apply_chat_template,
+}

@@ -1,0 +1,117 @@
+"""Upstream's `_preprocess` on a picture with no channels, and so with no values.
+
+It costs next to nothing, and gives the sizes, the output's shape and every other output, so that we
+need not restate upstream's rules.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...attaching import unpatched
+from ...plan.pictures import Size
+from ...rebinding import Overlay, rebound
+from .. import compat
+from ..calls import Keywords, Part
+from ..guards.overrides import ClassState
+
+
+@dataclass(slots=True)
+class DryRun:
+    resized: Size
+    canvas: Size | None = None
+    resample: Any = None  # None if nothing was resized
+    result: Any = None  # upstream's BatchFeature, whose values have a dimension of 0
+
+
+_dry_run: ContextVar[DryRun] = ContextVar("dry_run")
+
+
+def _note_resize(image: Any, size: Any, resample: Any = None, **kwargs: Any) -> Any:
+    run = _dry_run.get()
+    resized = (size.height, size.width) if hasattr(size, "height") else size
+    run.resized, run.resample = (
+        (int(resized[0]), int(resized[1])),
+        kwargs.get("interpolation", resample),
+    )
+    shape = (*image.shape[:-2], *run.resized)
+    return image.new_empty(shape) if isinstance(image, torch.Tensor) else np.empty(shape, np.uint8)
+
+
+def _resize_method(self: Any, image: Any, size: Any, *args: Any, **kwargs: Any) -> Any:
+    return _note_resize(image, size, *args, **kwargs)
+
+
+def _note_canvas(self: Any, *args: Any, **kwargs: Any) -> Any:
+    image: Any = args[0] if args else kwargs.get("image", kwargs.get("images"))
+    _dry_run.get().canvas = image.shape[-2], image.shape[-1]
+    return image
+
+
+class _PaddingWithoutValues(torch.overrides.TorchFunctionMode):
+    """Older releases of torch refuse to pad a tensor that has a dimension of 0."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.nn.functional.pad or args[0].numel():
+            return func(*args, **(kwargs or {}))
+        shape = list(args[0].shape)
+        for index, amount in enumerate(args[1]):
+            shape[-1 - index // 2] += amount
+        return args[0].new_empty(shape)
+
+
+try:
+    torch.nn.functional.pad(torch.empty((1, 0), device="cpu"), (0, 0, 0, 1))
+    _padding: Callable[[], Any] = nullcontext
+except RuntimeError:
+    _padding = _PaddingWithoutValues
+
+
+def _dry_runner(cls: type, upstream: type) -> type:
+    # Classes resize through their base class's method, or through a name in their module.
+    base = type("DryBase", (upstream.__mro__[1],), {"resize": _resize_method})
+    module = vars(sys.modules[upstream.__module__])
+    stand_ins: dict[str, Any] = {"resize": _note_resize, upstream.__mro__[1].__name__: base}
+    for name in module.keys() & {"tvF", "F"}:
+        stand_ins[name] = Overlay(module[name], resize=_note_resize)
+    methods = {
+        name: rebound(method, **stand_ins)
+        for name in vars(upstream)
+        if isinstance(method := unpatched(vars(upstream)[name]), FunctionType)
+        and stand_ins.keys() & method.__code__.co_names
+    }
+    scaling = dict.fromkeys(("rescale", "normalize", "rescale_and_normalize"), _note_canvas)
+    return type(cls.__name__, (cls, base), {**methods, **scaling})
+
+
+def dry_run(
+    processor: Part,
+    state: ClassState,
+    arguments: Keywords,
+    shape: tuple[int, ...],
+    device: torch.device,
+) -> DryRun:
+    """`shape` is (0, height, width); for a video, the number of frames comes first."""
+    state.dry_runner = state.dry_runner or _dry_runner(type(processor), state.upstream)
+    runner = compat.bare(state.dry_runner, **vars(processor))
+    # Rescaling is on because that step is where the canvas is seen.
+    arguments = {**arguments, "do_rescale": True, "do_convert_rgb": False}
+    token = _dry_run.set(run := DryRun((shape[-2], shape[-1])))
+    try:
+        if compat.goes_image_by_image(state.upstream):
+            run.result = compat.preprocess_one(runner, np.empty(shape, np.uint8), arguments)
+            return run
+        empty = torch.empty(shape, dtype=torch.uint8, device=device)
+        pictures = [empty.numpy() if compat.uses_pillow(state.upstream) else empty]
+        with _padding():
+            run.result = runner._preprocess(pictures, **{**arguments, "return_tensors": None})
+        return run
+    finally:
+        _dry_run.reset(token)

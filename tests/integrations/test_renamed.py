@@ -1,0 +1,39 @@
+"""A later transformers cannot break a program through us."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import linux_only, picture, write_mp4
+
+from hf_fastpatch.integrations.patches import PATCHES
+
+# Besides those that we patch, every name of transformers that we use, public or not.
+USED = """
+    rescale_and_normalize VIDEO_DECODERS SizeDict httpx requests ImageProcessingMixin
+    IMAGE_PROCESSOR_MAPPING_NAMES IMAGE_PROCESSOR_MAPPING model_type_to_module_name _extra_content
+    process_image _process_image load_image load_image_as_tensor load_video make_batched_metadata
+    infer_channel_dimension_format VideoMetadata fetch_videos sample_frames convert_to_rgb
+    BaseVideoProcessor BaseImageProcessor TorchvisionBackend BaseImageProcessorFast tvF resize
+""".split()
+PUBLIC = {"from_pretrained", "preprocess", "to_dict", "AutoImageProcessor", "apply_chat_template"}
+PATCHED = {
+    target.rpartition(".")[2]
+    for patch in PATCHES
+    if patch.module.startswith("transformers.")
+    for target in patch.targets
+}
+NAMES = sorted({*USED, *PATCHED} - PUBLIC)
+
+
+@linux_only
+@pytest.mark.parametrize("half", [0, 1])
+def test_each_name_that_we_use_may_be_renamed(checkpoints, tmp_path, served, half):
+    picture().save(tmp_path / "a.png")
+    media = served(tmp_path / "a.png"), write_mp4(tmp_path / "a.mp4", frames=4)
+    script = Path(__file__).with_name("renaming.py")
+    command = [sys.executable, script, checkpoints["qwen3_vl"], *media, *NAMES[half::2]]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(done.stdout.splitlines()) > len(NAMES) // 4
