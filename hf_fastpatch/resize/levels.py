@@ -62,6 +62,11 @@ def _checked_kernel(wanted: Forced) -> tuple[str, Variant] | None:
     return None
 
 
+def levels_engine() -> str:
+    """The engine that `resize_to_levels` uses."""
+    return "native" if _checked_kernel(forced()) else "portable"
+
+
 def resize_to_levels(frames: Sequence[Frame], size: Size) -> torch.Tensor:
     """The uint8 frames, loaded one at a time, as float32 (frame, channel, row, column)."""
     out = allocate((len(frames), 3 * size[0] * size[1]), torch.float32, CPU).view(-1, 3, *size)

@@ -1,10 +1,12 @@
 """qwen-vl-utils with our patch, and our `process_vision_info`, against that library's own code."""
 
 import base64
+import functools
 import inspect
 import io
 import pickle
 import re
+import sys
 import types
 import warnings
 from pathlib import Path
@@ -24,6 +26,7 @@ from hf_fastpatch.engines.engine import forced
 from hf_fastpatch.engines.native.core import core
 from hf_fastpatch.integrations.qwen_vl_utils import functions
 from hf_fastpatch.integrations.qwen_vl_utils.checks import comparable
+from hf_fastpatch.report import counting, switches
 from hf_fastpatch.resize import levels
 from hf_fastpatch.sources.video import streams
 
@@ -283,13 +286,12 @@ def test_the_real_error_of_a_video_is_raised(movie, tmp_path):
 
 
 @no_second_reader
-def test_with_no_decoder_the_error_names_it(movie, monkeypatch):
-    package = release()
+def test_with_no_decoder_the_error_names_it(movie, monkeypatch, release):
+    module = release()
     monkeypatch.setattr(functions, "torchcodec_decoders", lambda: None)
-    package.vision_process.get_video_reader_backend = lambda: "torchvision"
-    functions.patch(package)
+    module.get_video_reader_backend = lambda: "torchvision"
     with pytest.raises(AttributeError, match=r"movie\.mp4.*pip install .torchcodec"):
-        package.fetch_video({"video": movie})
+        functions.fetch_video(module.fetch_video, {"video": movie})
 
 
 def test_enable_covers_every_name_and_disable_restores_them(resizes):
@@ -321,14 +323,40 @@ def test_enable_does_not_import_it_but_waits_for_it():
     """)
 
 
-def release(old="", new=""):
-    """A private copy of the package, with one change."""
+@pytest.fixture
+def release(monkeypatch):
+    """Installs a copy of `vision_process`, with one change."""
     source = inspect.getsource(stock.vision_process)
-    if old not in source:
-        pytest.skip("qwen-vl-utils has changed")
-    module = types.ModuleType("vision_process")
-    exec(source.replace(old, new), vars(module))
-    return types.SimpleNamespace(vision_process=module, **{n: vars(module)[n] for n in NAMES})
+
+    def install(old="", new="", replace=str.replace):
+        if old not in source:
+            pytest.skip("qwen-vl-utils has changed")
+        module = types.ModuleType(stock.vision_process.__name__)
+        exec(replace(source, old, new), vars(module))
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        return module
+
+    return install
+
+
+def attach(module):
+    """Sets each step in place of its function, as `enable()` does."""
+    steps = functions.fetch_image, functions.fetch_video, functions.vision_info
+    for name, step in zip(NAMES, steps, strict=True):
+        if function := getattr(module, name, None):
+            wrapper = functools.partial(step, function)
+            setattr(module, name, functools.wraps(function)(wrapper))
+
+
+def warnings_of_two_equal_calls(module, messages):
+    expected = comparable(module.process_vision_info(messages))
+    attach(module)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            same = comparable(module.process_vision_info(messages)) == expected
+            assert same
+    return [str(w.message) for w in said if "hf_fastpatch" in str(w.message)]
 
 
 @needs_decoder
@@ -347,20 +375,79 @@ def release(old="", new=""):
         ("    ## resize", "    image = image.rotate(180) if 'turn' in ele else image"),
     ],
 )
-def test_a_later_release_is_not_changed_by_us(movie, tmp_path, change):
+def test_a_later_release_is_not_changed_by_us(movie, tmp_path, release, change):
     picture().save(tmp_path / "a.png")
     images = [{"image": data_url("image/png", tmp_path / "a.png"), "turn": True}]
     messages = [{"content": [*images, {"video": [picture()], **SMALL}, {"video": movie, **SMALL}]}]
-    package = release(*change)
-    expected = comparable(package.process_vision_info(messages))
-    functions.patch(package)
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            same = comparable(package.process_vision_info(messages)) == expected
-            assert same
-    ours_said = [str(w.message) for w in said if "hf_fastpatch" in str(w.message)]
+    ours_said = warnings_of_two_equal_calls(release(*change), messages)
     assert ours_said and len(set(ours_said)) == len(ours_said)
+
+
+def renamed(source, name, _):
+    imported = {"requests", "torch", "transforms"}
+    source = re.sub(rf"(?<![.\w]){name}\b", "other", source)
+    return (
+        re.sub(r"(import (io, )?)other", rf"\1{name} as other", source)
+        if name in imported
+        else source
+    )
+
+
+@needs_decoder
+@pytest.mark.parametrize("name", sorted(functions._NAMES))
+def test_a_renamed_name_means_its_own_code_and_one_warning(movie, release, counted, name):
+    content = [{"image": picture()}, {"video": [picture()], **SMALL}, {"video": movie, **SMALL}]
+    module = release(name, replace=renamed)
+    assert len(warnings_of_two_equal_calls(module, [{"content": content}])) == 1
+    assert {engine for _, engine, _, _ in counted} == {"upstream"}
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """(function, engine, reason, pictures) of each of its calls that is counted."""
+    calls = []
+
+    def note(route, engine, reason, pictures, seconds):
+        if route.startswith("qwen_vl_utils."):
+            calls.append((route.removeprefix("qwen_vl_utils."), engine, reason, pictures))
+
+    monkeypatch.setattr(counting, "note", note)
+    return calls
+
+
+@needs_decoder
+def test_each_call_is_counted_once_and_no_probe_is(engine, movie, release, counted):
+    attach(module := release())  # whose checks are yet to run
+    content = [{"video": [picture()] * 4, **SMALL}, {"video": movie, "nframes": 6, **SMALL}]
+    module.process_vision_info([{"content": [*content, {"image": picture()}]}], True, True)
+    name = "portable" if engine == "portable" else "native"
+    frames = name if levels._checked_kernel(forced()) else "portable"
+    videos = [("fetch_video", frames, None, count) for count in (4, 6)]
+    assert counted == [*videos, ("fetch_image", name, None, 1)]
+
+
+def test_another_tools_wrapper_around_ours_keeps_the_kernel(release, counted):
+    attach(module := release())
+    inner, element = module.fetch_image, {"image": picture()}
+    module.fetch_image = lambda ele, **kwargs: inner(ele, **kwargs)
+    (actual,), _ = module.process_vision_info([{"content": [element]}])
+    assert comparable(actual) == comparable(stock.fetch_image(element))
+    assert counted == [("fetch_image", "native", None, 1)]
+
+
+@needs_decoder
+def test_switched_off_it_reads_what_it_can_itself(movie, tmp_path, monkeypatch, counted, resizes):
+    turned(path := tmp_path / "a.png")
+    monkeypatch.setenv("HF_FASTPATCH_OFF", "1")
+    content = [{"video": [str(path)] * 2, **SMALL}, {"video": movie, "nframes": 4, **SMALL}]
+    ours({"type": "text", "text": "Hi"})
+    resizes.clear()
+    assert_equal([*content, {"image": str(path)}])
+    calls = [("fetch_video", 2), ("fetch_video", 4), ("fetch_image", 1)]
+    assert counted == [(name, "upstream", switches.OFF, count) for name, count in calls]
+    assert not resizes
+    assert_equal([{"image": path.read_bytes()}], clean=[{"image": str(path)}])
+    assert_equal([{"video": [path] * 2, **SMALL}, {**content[1], "video": Path(movie)}], content)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """qwen-vl-utils' `fetch_image` and `fetch_video`, run with our readers and our resizing.
 
-Its own code picks the sizes, the frames and the metadata. `module` is its `vision_process`, and
-`stock` is the function as that defines it.
+Its own code picks the sizes, the frames and the metadata. `module` is its `vision_process`.
 """
 
 import io
@@ -9,7 +8,9 @@ import operator
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,13 @@ from PIL import Image
 from torchvision.transforms import InterpolationMode
 
 from ...engines.threads import parallel_map
-from ...plan.pictures import Picture, Size, size_of
+from ...plan.pictures import Array, Picture, Size, size_of
 from ...plan.plans import Frame
 from ...processors.inputs.messages import tidy_content, tidy_conversations
 from ...rebinding import Overlay, rebound
+from ...report.switches import is_off
 from ...resize.images import resize_image
-from ...resize.levels import resize_to_levels
+from ...resize.levels import levels_engine, resize_to_levels
 from ...sources.arrays import array_frame, as_image
 from ...sources.downloads import LARGEST_IMAGE, FailedDownload, download
 from ...sources.errors import BadImageData, UnreadableImage
@@ -36,6 +38,24 @@ from ...sources.views import view_of
 Element = dict[str, Any]
 Fetch = Callable[..., Any]
 _LIBRARY = "qwen-vl-utils"
+# A key of elements. The library copies a video's keys to its frames, which it fetches on threads.
+UNCOUNTED = "hf_fastpatch.uncounted"
+
+
+@dataclass
+class Call:
+    """One call of the library's function `stock`, without its first argument."""
+
+    module: ModuleType
+    stock: Fetch
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    engine: str = "upstream"  # that has done the resizing
+    reason: str | None = None
+
+    def __call__(self, first: object, **names: object) -> Any:
+        function = rebound(self.stock, **names) if names else self.stock
+        return function(first, *self.args, **self.kwargs)
 
 
 class TooThin(ValueError, RuntimeError):
@@ -53,32 +73,42 @@ def tidied(element: Element) -> Element:
     return element
 
 
-def _size_rule(module: Any, name: str) -> Callable[..., Size]:
-    def smart_resize(height: int, width: int, *args: Any, **kwargs: Any) -> Size:
-        try:
-            size = module.smart_resize(height, width, *args, **kwargs)
-        except ValueError as error:
-            raise ValueError(f"{name} is {width}x{height}: {error}; crop or pad it") from error
-        if 0 in size:
-            raise TooThin(
-                f"{name} is {width}x{height}, so thin that max_pixels={kwargs.get('max_pixels')} "
-                "leaves its short side no patch; raise max_pixels, or crop or pad it"
-            )
-        return size
-
-    return smart_resize
+def _too_long(name: str, width: int, height: int, error: ValueError) -> ValueError:
+    return ValueError(f"{name} is {width}x{height}: {error}; crop or pad it")
 
 
-class _Resizable:
-    """Stands in for an RGB image."""
+def _too_thin(name: str, width: int, height: int, max_pixels: object) -> TooThin:
+    return TooThin(
+        f"{name} is {width}x{height}, so thin that max_pixels={max_pixels} "
+        "leaves its short side no patch; raise max_pixels, or crop or pad it"
+    )
+
+
+class _Resizable(Image.Image):
+    """An RGB image whose plain `resize` is ours. Any other use loads it, and leaves it Pillow's."""
 
     def __init__(self, picture: Picture, info: dict[Any, Any]) -> None:
-        self._picture, self._info = picture, info
-        self.size = size_of(picture)[::-1]
+        super().__init__()
+        self._picture: Picture | None = picture
+        self._mode, self._size, self.info = "RGB", size_of(picture)[::-1], info.copy()
+        self.engine, self.asked_size = "upstream", self.size
 
-    def resize(self, size: tuple[int, int]) -> Image.Image:
-        result = resize_image(self._picture, size[::-1]) or as_image(self._picture).resize(size)
-        result.info = self._info.copy()
+    def load(self) -> Any:
+        if self._picture is not None:
+            self.im, self._picture = as_image(self._picture).im.copy(), None
+        return super().load()
+
+    def convert(self, *args: Any, **kwargs: Any) -> Image.Image:
+        return self if (args, kwargs) == (("RGB",), {}) else super().convert(*args, **kwargs)
+
+    def resize(self, size: Any, *args: Any, **kwargs: Any) -> Image.Image:
+        self.asked_size = size
+        if self._picture is None or args or kwargs or 0 in size:
+            return super().resize(size, *args, **kwargs)
+        result = resize_image(self._picture, (size[1], size[0]))
+        self.engine = "native" if result else "portable"
+        result = result or as_image(self._picture).resize(size)
+        result.info = self.info.copy()
         return result
 
 
@@ -86,7 +116,7 @@ def image_key(element: Element) -> str:
     return "image" if "image" in element else "image_url"
 
 
-def fetch_url(module: Any, url: str, largest: int = LARGEST_IMAGE) -> bytes:
+def fetch_url(module: ModuleType, url: str, largest: int = LARGEST_IMAGE) -> bytes:
     try:
         return download(module.requests, url, largest)
     except FailedDownload as error:
@@ -96,14 +126,14 @@ def fetch_url(module: Any, url: str, largest: int = LARGEST_IMAGE) -> bytes:
 
 
 @cache
-def _loader(module: Any) -> Loader:
-    def decode(content: bytes) -> Any:
+def _loader(module: ModuleType) -> Loader:
+    def decode(content: bytes) -> Image.Image:
         return module.to_rgb(Image.open(io.BytesIO(content)))
 
     return Loader(_LIBRARY, partial(fetch_url, module), decode)
 
 
-def _opened(module: Any, source: Any) -> Image.Image:
+def _opened(module: ModuleType, source: object) -> Image.Image:
     try:
         return source if isinstance(source, Image.Image) else open_image(source, _loader(module))
     except BadImageData as error:
@@ -112,7 +142,7 @@ def _opened(module: Any, source: Any) -> Image.Image:
         raise UnreadableImage(str(error)) from error  # here, an OSError is what callers expect
 
 
-def _to_rgb(module: Any, name: str, image: Image.Image) -> _Resizable:
+def _resizable(module: ModuleType, name: str, image: Image.Image) -> _Resizable:
     if isinstance(image, FileImage) and image.pending:
         alone = threading.current_thread() is threading.main_thread()
         picture = image.decode(threads=1 if alone else torch.get_num_threads())
@@ -125,12 +155,22 @@ def _to_rgb(module: Any, name: str, image: Image.Image) -> _Resizable:
     return _Resizable(image, image.info)
 
 
-def fetch_image(module: Any, stock: Fetch, element: Element, *args: Any, **kwargs: Any) -> Any:
-    key = image_key(element)
-    image = _opened(module, element[key])
-    name = image.name if isinstance(image, FileImage) else "an image"
-    names = {"to_rgb": partial(_to_rgb, module, name), "smart_resize": _size_rule(module, name)}
-    return rebound(stock, **names)({**element, key: image}, *args, **kwargs)
+def fetch_image(call: Call, element: Element) -> object:
+    opened = _opened(call.module, element[key := image_key(element)])
+    name = opened.name if isinstance(opened, FileImage) else "an image"
+    image = _resizable(call.module, name, opened)
+    try:
+        result = call({**element, key: image})
+    except ValueError as error:
+        if 0 in image.asked_size:
+            raise _too_thin(name, *image.size, element.get("max_pixels")) from error
+        if "aspect ratio" not in str(error):
+            raise
+        asked = element.get("resized_width", 0), element.get("resized_height", 0)
+        width, height = asked if all(asked) else image.size
+        raise _too_long(name, width, height, error) from error
+    call.engine = image.engine
+    return image.copy() if result is image else result
 
 
 class Video:
@@ -144,11 +184,11 @@ class Video:
         return len(self.frames)
 
 
-def _frames_of(video: Any) -> list[Frame]:
+def _frames_of(video: torch.Tensor | list[torch.Tensor]) -> list[Frame]:
     return [array_frame(f"frame {index}", frame) for index, frame in enumerate(video)]
 
 
-def _in_place(image: Image.Image) -> Any:
+def _in_place(image: Image.Image) -> Array:
     parts = view_of(image).parts if image.mode == "RGB" else ()
     return parts[0].transpose(1, 2, 0) if len(parts) == 1 else np.array(image)
 
@@ -164,7 +204,9 @@ def _stack(pictures: list[torch.Tensor]) -> Video:
     return Video(frames)
 
 
-def _resize(video: Any, size: list[int], interpolation: Any, antialias: bool) -> torch.Tensor:
+def _resize(
+    video: Video | torch.Tensor, size: list[int], interpolation: InterpolationMode, antialias: bool
+) -> torch.Tensor:
     frames = video.frames if isinstance(video, Video) else _frames_of(video)
     found = interpolation, antialias, frames[0].channels, frames[0].dtype, frames[0].device.type
     if found != (InterpolationMode.BICUBIC, True, 3, torch.uint8, "cpu"):
@@ -172,20 +214,32 @@ def _resize(video: Any, size: list[int], interpolation: Any, antialias: bool) ->
     return resize_to_levels(frames, (size[0], size[1]))
 
 
-def _with_our_resize(module: Any, stock: Fetch, name: str, **names: Any) -> Fetch:
-    functional = Overlay(module.transforms.functional, resize=_resize)
-    transforms = Overlay(module.transforms, functional=functional)
-    return rebound(stock, transforms=transforms, smart_resize=_size_rule(module, name), **names)
+def _with_our_resize(call: Call, element: Element, name: str, **names: object) -> object:
+    def smart_resize(height: int, width: int, *args: object, **kwargs: object) -> Size:
+        try:
+            size = call.module.smart_resize(height, width, *args, **kwargs)
+        except ValueError as error:
+            raise _too_long(name, width, height, error) from error
+        if 0 in size:
+            raise _too_thin(name, width, height, kwargs.get("max_pixels"))
+        return size
+
+    functional = Overlay(call.module.transforms.functional, resize=_resize)
+    transforms = Overlay(call.module.transforms, functional=functional)
+    result = call(element, transforms=transforms, smart_resize=smart_resize, **names)
+    call.engine = levels_engine()
+    return result
 
 
-def fetch_frames(module: Any, stock: Fetch, fetch_frame: Fetch, *args: Any, **kwargs: Any) -> Any:
+def fetch_frames(fetch_frame: Fetch, call: Call, element: Element) -> object:
     """Each frame goes from Pillow's memory straight into the kernel."""
     uncopied = {"np": Overlay(np, array=_in_place), "torch": Overlay(torch, stack=_stack)}
-    fetch = _with_our_resize(module, stock, "a video", fetch_image=fetch_frame, **uncopied)
-    return fetch(*args, **kwargs)
+    return _with_our_resize(call, element, "a video", fetch_image=fetch_frame, **uncopied)
 
 
-def _read(module: Any, source: Any, file: Location | None, element: Element) -> Any:
+def _read(
+    module: ModuleType, source: object, file: Location | None, element: Element
+) -> tuple[Video, dict[str, object], float]:
     """What its torchcodec reader returns, with frames that are not decoded yet."""
     movie = open_movie(source, file, int(os.environ.get("TORCHCODEC_NUM_THREADS", 8)))
     first, last, length = module.calculate_video_frame_range(element, movie.length, movie.fps)
@@ -196,38 +250,37 @@ def _read(module: Any, source: Any, file: Location | None, element: Element) -> 
     return Video(movie.frames(indices)), metadata, count / length * movie.fps
 
 
-def fetch_file(
-    module: Any, stock: Fetch, file: Location | None, element: Element, *args: Any, **kwargs: Any
-) -> Any:
+def fetch_file(file: Location | None, call: Call, element: Element) -> object:
     source, name = element["video"], file.name if file else "an opened video"
 
-    def read_with(reader: Fetch, element: Element) -> Any:
+    def read_with(reader: Fetch, element: Element) -> object:
         assert file
         with as_path(file) as path:
             return reader({**element, "video": path})
 
-    readers = {key: partial(read_with, r) for key, r in module.VIDEO_READER_BACKENDS.items()}
+    readers: dict[str, Fetch] = {
+        key: partial(read_with, r) for key, r in call.module.VIDEO_READER_BACKENDS.items()
+    }
     # Only we can read what is open already, whichever reader it has chosen.
     for backend in ["torchcodec"] if file and is_locatable(source) else readers:
-        readers[backend] = partial(_read, module, source, file)
-    fetch = _with_our_resize(module, stock, name, VIDEO_READER_BACKENDS=readers)
-    return fetch({**element, "video": name}, *args, **kwargs)
+        readers[backend] = partial(_read, call.module, source, file)
+    return _with_our_resize(call, {**element, "video": name}, name, VIDEO_READER_BACKENDS=readers)
 
 
-def fetch_all(
-    module: Any, stock: Fetch, image: Fetch, video: Fetch, *args: Any, **kwargs: Any
-) -> Any:
+def fetch_all(image: Fetch, video: Fetch, call: Call, conversations: object) -> object:
     """`process_vision_info`, which fetches with `image`, on several threads, and with `video`."""
+    found = call.module.extract_vision_info
 
-    def extract(conversations: Any) -> list[Element]:
-        elements = list(map(tidied, module.extract_vision_info(tidy_conversations(conversations))))
-        return module.extract_vision_info([{"content": elements}])
+    def extract(conversations: object) -> list[Element]:
+        return found([{"content": list(map(tidied, found(tidy_conversations(conversations))))}])
 
-    def later(element: Element, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+    def later(element: Element, *args: object, **kwargs: object) -> Callable[[], object]:
         if isinstance(source := element[image_key(element)], Image.Image):
             source.load()  # here, because one unloaded image may appear twice
         return partial(image, element, *args, **kwargs)
 
-    process = rebound(stock, extract_vision_info=extract, fetch_image=later, fetch_video=video)
-    jobs, *rest = process(*args, **kwargs)
-    return (jobs and parallel_map(operator.call, jobs, torch.get_num_threads()), *rest)
+    jobs, *rest = call(
+        conversations, extract_vision_info=extract, fetch_image=later, fetch_video=video
+    )
+    threads = 1 if is_off() else torch.get_num_threads()
+    return (jobs and parallel_map(operator.call, jobs, threads), *rest)
