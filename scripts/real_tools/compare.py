@@ -1,10 +1,10 @@
-"""Runs training and serving tools with and without `hf-fastpatch exec`, and compares the runs.
+"""Runs training and serving tools with and without hf_fastpatch, and compares the runs.
 
     python scripts/real_tools/compare.py FOLDER [TOOL ...]
 
 It needs the `test` extra. Each tool is installed from PyPI into an environment of its own in
 FOLDER, which borrows torch and hf_fastpatch from this one. The tools then run offline, on the CPU,
-with tiny checkpoints. It exits with 1 if any input, position id, loss or reply differs.
+with tiny checkpoints. It exits with 1 if any input, position id, loss, reply or choice differs.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import sysconfig
+import time
 import tomllib
 import venv
 from collections import defaultdict
@@ -27,7 +28,7 @@ import av
 import numpy as np
 import skimage.data
 from PIL import Image
-from tools import TOOLS, Run
+from tools import TOOLS, Run, Tool
 
 import hf_fastpatch
 
@@ -45,6 +46,7 @@ QUIET = {
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "UNSLOTH_ZOO_DISABLE_GPU_INIT": "1",
     "USE_HF": "1",
     "WANDB_MODE": "disabled",
 }
@@ -75,7 +77,7 @@ def make_samples(folder: Path) -> list[Path]:
     return photos + [video] * COUNTS["video"]
 
 
-def install(folder: Path, requirements: list[str]) -> Path:
+def install(folder: Path, tool: Tool) -> Path:
     """Returns the environment's folder of programs. It borrows the gigabytes of torch from ours."""
     paths = sysconfig.get_paths("venv", {"base": folder, "platbase": folder})
     if not folder.exists():
@@ -92,12 +94,33 @@ def install(folder: Path, requirements: list[str]) -> Path:
     Path(paths["purelib"], "borrowed.pth").write_text(str(links))
     ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     pip = [f"{paths['scripts']}/python", "-m", "pip", "install", "-q", "--no-compile"]
-    subprocess.run([*pip, f"torch=={metadata.version('torch')}", *ours, *requirements], check=True)
+    pip.append("--no-warn-conflicts")  # a tool that is installed alone lacks much
+    subprocess.run(
+        [*pip, f"torch=={metadata.version('torch')}", *ours, *tool.requirements], check=True
+    )
+    if tool.alone:
+        subprocess.run([*pip, "--no-deps", tool.alone], check=True)
     return Path(paths["scripts"])
 
 
+def check_summary(output: Path, samples: int) -> None:
+    """By `exec`'s account, the native engine ran the processor on every sample, and none other."""
+    pattern = r"(\S+): ([\d,]+) pictures? on the native engine in .*"
+    deadline = time.monotonic() + 10  # after a signal, the summary comes once the command has ended
+    while not re.search(pattern, text := output.read_text()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    pictures = 0
+    for line in re.findall(r"hf_fastpatch: (.*)", text):
+        if counted := re.fullmatch(pattern, line):
+            pictures += int(counted[2].replace(",", "")) if "Processor" in counted[1] else 0
+        elif not line.endswith("first ran on the native engine"):
+            raise RuntimeError(f"unexpected message {line!r}; see {output}")
+    if pictures < samples:
+        raise RuntimeError(f"the native engine processed {pictures} pictures; see {output}")
+
+
 def observe(
-    tool: str, programs: Path, checkpoint: Path, samples: list[Path], folder: Path, launched: bool
+    tool: str, programs: Path, checkpoint: Path, samples: list[Path], folder: Path, route: str
 ) -> dict[str, Any]:
     """What one run fed its model, how long that took, and what came of it."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -105,9 +128,10 @@ def observe(
     shutil.copy(HERE / "probe.py", folder / "probe" / "sitecustomize.py")
     variables = os.environ | QUIET | {"PROBE_TOOL": tool, "PROBE_LOG": str(folder / "probe.jsonl")}
     variables |= dict.fromkeys(["HF_HOME", "MODELSCOPE_CACHE"], str(folder / "cache"))
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # else every run compiles the tool anew
     for name, first in (("PATH", programs), ("PYTHONPATH", folder / "probe")):
         variables[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
-    launcher = [sys.executable, "-m", "hf_fastpatch", "exec", "--"] * launched
+    launcher = [sys.executable, "-m", "hf_fastpatch", "exec", "--"] * (route == "exec")
 
     def start(*command: object) -> "subprocess.Popen[bytes]":
         with (folder / "output.txt").open("w") as output:
@@ -115,15 +139,13 @@ def observe(
             return subprocess.Popen(words, cwd=folder, env=variables, stdout=output, stderr=output)
 
     seen: dict[str, Any] = defaultdict(
-        list, TOOLS[tool].run(Run(checkpoint, samples, folder, start))
+        list, TOOLS[tool].run(Run(checkpoint, samples, folder, route, start))
     )
     for topic, value in map(json.loads, (folder / "probe.jsonl").read_text().splitlines()):
         seen[topic].append(value)
-    # Any other message of ours would mean that some of upstream's code ran in our place.
-    said = re.findall(r"hf_fastpatch: \w+", (folder / "output.txt").read_text())
-    if said != ["hf_fastpatch: on"] * launched:
-        raise RuntimeError(f"unexpected messages {said}; see {folder / 'output.txt'}")
-    if len(seen["inputs"]) != len(samples):
+    if route == "exec" and TOOLS[tool].feeds_a_model:  # the other tools' scripts check `stats()`
+        check_summary(folder / "output.txt", len(samples))
+    if TOOLS[tool].feeds_a_model and len(seen["inputs"]) != len(samples):
         raise RuntimeError(f"{tool} used {len(seen['inputs'])} of {len(samples)} samples")
     return seen
 
@@ -135,7 +157,7 @@ def main() -> int:
     args = parser.parse_args()
     if unknown := set(args.tools) - set(TOOLS):
         parser.error(f"no such tool: {', '.join(unknown)}")
-    sys.path.append(str(ROOT / "tests"))
+    sys.path.append(str(ROOT / "tests" / "support"))
     import tiny_models  # type: ignore[import-not-found]
 
     work = args.folder.resolve()
@@ -144,21 +166,23 @@ def main() -> int:
     for tool in args.tools or TOOLS:
         (checkpoint := inputs / TOOLS[tool].model).mkdir(exist_ok=True)
         tiny_models.build(checkpoint, TOOLS[tool].model)
-        programs = install(work / "environments" / tool, TOOLS[tool].requirements)
-        plain, fast = (
-            observe(
-                tool, programs, checkpoint, samples, work / "runs" / tool / name, name == "exec"
-            )
-            for name in ("plain", "exec")
-        )
-        for medium in COUNTS:
-            before, after = (statistics.median(run.pop(medium)[WARM_UP:]) for run in (plain, fast))
+        programs = install(work / "environments" / tool, TOOLS[tool])
+        runs = {
+            route: observe(tool, programs, checkpoint, samples, work / "runs" / tool / route, route)
+            for route in ("plain", *TOOLS[tool].routes)
+        }
+        for medium in COUNTS if TOOLS[tool].feeds_a_model else ():
+            before, after = (statistics.median(run.pop(medium)[WARM_UP:]) for run in runs.values())
             times = f"{before * 1e3:.0f} to {after * 1e3:.0f} ms of CPU time"
             print(f"{tool}: a {medium} goes from {times}; {1 - after / before:.0%} removed")
-        for topic in sorted(plain.keys() | fast.keys()):
-            same = plain[topic] == fast[topic]
-            print(f"{tool}: {topic} {'identical' if same else 'DIFFERENT'}", flush=True)
-            failed |= not same
+        plain = runs.pop("plain")
+        for route, fast in runs.items():
+            for topic in sorted(plain.keys() | fast.keys()):
+                same = plain[topic] == fast[topic]
+                print(
+                    f"{tool}, {route}: {topic} {'identical' if same else 'DIFFERENT'}", flush=True
+                )
+                failed |= not same
     return int(failed)
 
 

@@ -84,8 +84,9 @@ def record_positions(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
         record("positions", dict(digests(args[1])))
 
 
-torch.nn.modules.module.register_module_forward_pre_hook(record_positions)
-if os.environ["PROBE_TOOL"] == "serve":
-    watch_chat_template()
-else:
-    watch_loaders()
+if __name__ == "sitecustomize":  # a tool's script may import it too, to record for itself
+    torch.nn.modules.module.register_module_forward_pre_hook(record_positions)
+    if os.environ["PROBE_TOOL"] == "serve":
+        watch_chat_template()
+    else:
+        watch_loaders()

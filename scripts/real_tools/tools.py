@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ class Run(NamedTuple):
     checkpoint: Path
     samples: list[Path]  # photos, then videos
     folder: Path  # new, and the tool's working directory
+    route: str  # by which we are attached, or "plain"
     start: Callable[..., "subprocess.Popen[bytes]"]
 
     def complete(self, *command: object) -> None:
@@ -157,10 +159,19 @@ def serve(run: Run) -> dict[str, Any]:
             server.terminate()
 
 
+def _script(name: str, run: Run) -> dict[str, Any]:
+    photos = [sample for sample in run.samples if sample.suffix == ".jpg"]
+    run.complete("python", Path(__file__).with_name(name), run.route, run.checkpoint, *photos)
+    return {}
+
+
 class Tool(NamedTuple):
     run: Callable[[Run], dict[str, Any]]
     model: str
     requirements: list[str]
+    alone: str = ""  # installed without its own requirements, which bring another torch
+    routes: tuple[str, ...] = ("exec",)
+    feeds_a_model: bool = True  # with every sample, which is timed
 
 
 TOOLS = {
@@ -169,4 +180,31 @@ TOOLS = {
     # This dataset class cannot work out the positions of a Qwen3-VL video.
     "verl": Tool(verl, "qwen2_5_vl", ["verl==0.9.1", "qwen-vl-utils==0.0.14"]),
     "serve": Tool(serve, "qwen3_vl", ["transformers[serving]==5.27.1"]),
+    "unsloth": Tool(
+        partial(_script, "unsloth_batches.py"),
+        "qwen3_vl",
+        ["transformers==5.27.1", "datasets==5.2.0", "psutil", "requests"],
+        alone="unsloth-zoo==2026.12.13",
+        routes=("exec", "enable"),
+        feeds_a_model=False,
+    ),
+    "sglang": Tool(
+        partial(_script, "sglang_choices.py"),
+        "qwen3_vl",
+        [
+            "transformers==5.19.0",
+            "pillow<13",
+            "aiohttp",
+            "meteorjson<4",
+            "msgspec",
+            "psutil",
+            "pybase64",
+            "pydantic",
+            "pyzmq",
+            "requests",
+        ],
+        alone="sglang==1.0.1",
+        routes=("exec", "enable", "swap_in", "plugin"),
+        feeds_a_model=False,
+    ),
 }
