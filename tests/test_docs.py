@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from list_models import models_table
+from write_tables import TABLES
 from support import ROOT, picture, write_mp4
 
 from hf_fastpatch import cli
@@ -60,8 +60,10 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
 
 
-def test_the_list_of_models_is_current():
-    assert f"-->\n{models_table()}\n<!--" in (ROOT / "docs" / "models.md").read_text("utf-8")
+@pytest.mark.parametrize("name", TABLES)
+def test_the_generated_tables_are_current(name):
+    page, table = TABLES[name]
+    assert f"<!-- {name} -->\n{table()}\n<!--" in (ROOT / "docs" / page).read_text("utf-8")
 
 
 def test_no_text_installs_the_package_by_its_name():

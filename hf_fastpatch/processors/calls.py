@@ -17,7 +17,7 @@ import torch
 from ..attaching import Step
 from ..engines.engine import forced
 from ..report.counting import note
-from ..report.once import say_once
+from ..report.once import has_said, say_once
 from ..report.switches import OFF, is_off
 from . import compat
 from .guards.overrides import BadSetting, ClassState, Declined, Doubted, Refused, state_of
@@ -176,10 +176,10 @@ def make(call: Call, preprocess: Preprocess, inputs: Any) -> "BatchFeature":
         result = _by_upstream(call, preprocess, inputs)
     finally:
         _current.reset(token)
-    if call.declined.surprising:
+    if call.declined.surprising and not has_said("attaching"):
         name, reason = type(call.processor).__name__, call.declined.reason
         message = f"transformers' own code runs for {name}, at its own speed: {reason}."
-        say_once(message, topic=call.state)
+        say_once(message, topic=call.state.upstream)
     return result
 
 

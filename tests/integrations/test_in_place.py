@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from support import (
+    TRANSFORMERS,
     Fast,
     Pil,
     Video2,
@@ -209,9 +211,10 @@ def test_the_advice_of_explain_works():
 
 
 def test_a_class_that_is_left_to_upstream_is_counted():
+    cls = CLIPImageProcessor if TRANSFORMERS >= (5, 4) else transformers.CLIPImageProcessorFast
     with attach_in_place():
-        (record,) = counted(lambda: CLIPImageProcessor()([picture()] * 2))[1]
-    assert record == ("CLIPImageProcessor", "upstream", "hf_fastpatch does not support this class")
+        (record,) = counted(lambda: cls()([picture()] * 2))[1]
+    assert record == (cls.__name__, "upstream", "hf_fastpatch does not support this class")
 
 
 @public
@@ -236,6 +239,7 @@ def test_a_users_own_full_processor_is_published(checkpoints, tmp_path):
             processor = Mine.from_pretrained(sys.argv[1])
             processor.register_for_auto_class()
             processor.save_pretrained("saved")
-        assert type(AutoProcessor.from_pretrained("saved", trust_remote_code=True)).__name__ == "Mine"
+        loaded = AutoProcessor.from_pretrained("saved", trust_remote_code=True)
+        assert type(loaded).__name__ == "Mine"
     """
     run_python(code, checkpoints["qwen2_vl"], cwd=tmp_path)

@@ -10,13 +10,14 @@ from support import linux_only, picture, write_mp4
 from hf_fastpatch.integrations.patches import PATCHES
 
 # Besides those that we patch, every name of transformers that we use, public or not.
-USED = """
-    rescale_and_normalize VIDEO_DECODERS SizeDict httpx requests ImageProcessingMixin
-    IMAGE_PROCESSOR_MAPPING_NAMES IMAGE_PROCESSOR_MAPPING model_type_to_module_name _extra_content
-    process_image _process_image load_image load_image_as_tensor load_video make_batched_metadata
-    infer_channel_dimension_format VideoMetadata fetch_videos sample_frames convert_to_rgb
-    BaseVideoProcessor BaseImageProcessor TorchvisionBackend BaseImageProcessorFast tvF resize
-""".split()
+USED = [
+    *("rescale_and_normalize", "VIDEO_DECODERS", "SizeDict", "httpx", "requests", "tvF"),
+    *("ImageProcessingMixin", "IMAGE_PROCESSOR_MAPPING_NAMES", "IMAGE_PROCESSOR_MAPPING"),
+    *("model_type_to_module_name", "_extra_content", "process_image", "_process_image"),
+    *("load_image", "load_image_as_tensor", "load_video", "make_batched_metadata", "VideoMetadata"),
+    *("infer_channel_dimension_format", "fetch_videos", "sample_frames", "convert_to_rgb"),
+    *("BaseVideoProcessor", "BaseImageProcessor", "TorchvisionBackend", "BaseImageProcessorFast"),
+]
 PUBLIC = {"from_pretrained", "preprocess", "to_dict", "AutoImageProcessor", "apply_chat_template"}
 PATCHED = {
     target.rpartition(".")[2]

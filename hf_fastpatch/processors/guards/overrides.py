@@ -23,7 +23,7 @@ _OBEYED = (
 )
 # Steps that are given the inputs as the user gave them.
 _READING = ("_prepare_image", "_preprocess_image_like", "_decode_and_sample")
-_VIDEO_STEPS = ("preprocess", "_decode_and_sample_videos", "_prepare_input_videos", "_preprocess")
+_OF_VIDEO = ("_decode_and_sample_videos", "_prepare_input_videos", "_preprocess", "fetch_videos")
 
 
 class Declined(Exception):
@@ -112,7 +112,7 @@ class ClassState:
                 override = Declined(f"{owner.__name__} overrides {name}", surprising=patched)
                 self._override = self._override or override
                 self.reads_in_its_own_way |= name.startswith(_READING)
-        for name in _VIDEO_STEPS if family.is_video else ():
+        for name in ("fetch_images", *_OF_VIDEO * family.is_video):
             if not hasattr(upstream, name):
                 self._override = Declined(f"this version of transformers has no {name}", True)
                 self.reads_in_its_own_way = True

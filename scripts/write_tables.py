@@ -1,0 +1,35 @@
+"""Rewrite the manual's tables of models and of patches from the package's own."""
+
+from pages import DOCS, fill_in, table
+
+from hf_fastpatch.integrations.patches import PATCHES, PILLOW, PROCESSORS
+from hf_fastpatch.processors.families import FAMILIES, QWEN2_VIDEO, QWEN3_VIDEO, QWEN_IMAGES
+
+
+def models_table() -> str:
+    rows = []
+    for title in dict.fromkeys(family.title for family in FAMILIES):
+        families = [family for family in FAMILIES if family.title == title]
+        names = {family.is_video: f"`{family.name}`" for family in families}
+        exported = families[0] in (QWEN_IMAGES, QWEN2_VIDEO, QWEN3_VIDEO)
+        rows.append([title, names.get(False, ""), names.get(True, ""), "Yes" if exported else "No"])
+    return table(["Models", "Image processor", "Video processor", "`export`"], rows)
+
+
+def patches_table() -> str:
+    switches = {PROCESSORS: "`enable()`, `exec`", PILLOW: "`pillow=True`, `exec`"}
+    names: dict[tuple[str, str, str], dict[str, None]] = {}
+    for patch in PATCHES:
+        row = patch.module.partition(".")[0], patch.why, switches.get(patch.switch, patch.switch)
+        is_transformers = patch.module.startswith("transformers.")
+        name = patch.targets[0].rpartition(".")[2] if is_transformers else patch.targets[0]
+        names.setdefault(row, {})[f"`{name}`"] = None
+    rows = [[library, ", ".join(n), why, when] for (library, why, when), n in names.items()]
+    return table(["Library", "Name", "What our step does", "Set by"], rows)
+
+
+TABLES = {"models": ("models.md", models_table), "patches": ("architecture.md", patches_table)}
+
+if __name__ == "__main__":
+    for name, (page, make) in TABLES.items():
+        fill_in(DOCS / page, {name: make()})
