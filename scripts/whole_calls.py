@@ -61,7 +61,7 @@ WHOLE_CALLS = {
 def _checkpoint(folder: Path, kind: str) -> str:
     sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
     (folder / kind).mkdir(exist_ok=True)
-    return import_module("tiny_models").build(folder / kind, kind)
+    return import_module("support.tiny_models").build(folder / kind, kind)
 
 
 def _timed(call: Callable[[], Any]) -> tuple[float, Any]:

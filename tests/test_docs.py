@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 import torch
-from write_tables import TABLES
 from support import ROOT, picture, write_mp4
+from write_tables import TABLES
 
 from hf_fastpatch import cli
 

@@ -17,7 +17,7 @@ import torch
 from ..attaching import Step
 from ..engines.engine import forced
 from ..report.counting import note
-from ..report.once import has_said, say_once
+from ..report.once import first_use, has_said, say_once
 from ..report.switches import OFF, is_off
 from . import compat
 from .guards.overrides import BadSetting, ClassState, Declined, Doubted, Refused, state_of
@@ -44,7 +44,7 @@ class Medium(NamedTuple):
     """What differs between images and videos."""
 
     gather: Callable[["Call", Any], list[Any]]
-    attempt: Callable[["Call", Preprocess, list[Any]], "BatchFeature"]
+    attempt: Callable[["Call", Preprocess], "BatchFeature"]
     # The inputs and keywords in a form that upstream's own code reads rightly.
     for_upstream: Callable[["Call", list[Any], ExitStack], tuple[list[Any], Keywords]]
     check: Callable[["Call", bool], None]  # the conformance check; True is for floats
@@ -66,6 +66,22 @@ class Call:
     job: "Job | None" = None
     declined: Declined | None = None
     inputs: list[Any] = field(default_factory=list)
+    _resolving: bool = False
+
+    def resolve(self, preprocess: Preprocess) -> "BatchFeature":
+        """Upstream's validation imports a module at every call, so a fork waits for it."""
+        first_use.acquire()
+        self._resolving = True
+        try:
+            return preprocess(self.inputs, **self.kwargs)
+        finally:
+            self.resolved()
+
+    def resolved(self) -> None:
+        """For the first of our steps that upstream reaches."""
+        if self._resolving:
+            self._resolving = False
+            first_use.release()
 
     def setting(self, name: str) -> Any:
         return self.kwargs.get(name, getattr(self.processor, name, None))
@@ -125,7 +141,7 @@ def _fused(call: Call, preprocess: Preprocess, inputs: Any) -> "BatchFeature":
     if isinstance(resample := call.setting("resample"), int) and not 0 <= resample <= 5:
         raise BadSetting(f"resample={resample} is not a filter; use a PIL.Image.Resampling")
     try:
-        result = call.medium.attempt(call, preprocess, call.inputs)
+        result = call.medium.attempt(call, preprocess)
     except _Planned:
         return compat.no_result()
     except (BadSetting, Declined):

@@ -96,7 +96,8 @@ def _module_name(family: Family, library: str) -> str:
 
 
 for _row in ((family, library) for family in FAMILIES for library in ("torch", "pillow")):
-    sys.modules[_module_name(*_row)] = _Module(*_row)
+    _module = sys.modules[_module_name(*_row)] = _Module(*_row)
+    globals()[_module.__name__.rpartition(".")[2]] = _module  # where dill looks for it
 
 
 def _before(upstream: type, name: str, step: Step) -> Step:

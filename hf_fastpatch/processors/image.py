@@ -85,10 +85,11 @@ def fuse(upstream: Step, processor: Part, /, *args: Any, **arguments: Any) -> "B
     call = call_on(processor)
     if call is None or call.declined:
         return upstream(processor, *args, **arguments)
+    call.resolved()
     return _finish(call, resolve(call, arguments))
 
 
-def _attempt(call: Call, preprocess: Preprocess, images: list[Any]) -> "BatchFeature":
+def _attempt(call: Call, preprocess: Preprocess) -> "BatchFeature":
     """Resolving weighs on a small image, so it is redone only when something has changed."""
     key, remembered = key_of(call), call.state.settings
     if settings := remembered.get(key):
@@ -96,7 +97,7 @@ def _attempt(call: Call, preprocess: Preprocess, images: list[Any]) -> "BatchFea
     if compat.goes_image_by_image(call.state.upstream):
         result = _finish(call, resolve(call, compat.arguments_for_one(call.processor, call.kwargs)))
     else:
-        result = preprocess(images, **call.kwargs)
+        result = call.resolve(preprocess)
     if key and call.job:
         if len(remembered) >= _REMEMBERED_SETTINGS:
             remembered.clear()

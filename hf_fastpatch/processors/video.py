@@ -11,7 +11,7 @@ from ..plan.plans import Frame
 from ..sources.arrays import plain
 from ..sources.video.files import as_path, locate_video
 from . import image
-from .calls import Call, Keywords, Medium, Part, Preprocess, call_on, enter
+from .calls import Call, Keywords, Medium, Part, call_on, enter
 from .fusing.job import plan_job
 from .fusing.settings import resolve
 from .guards import conformance
@@ -64,6 +64,7 @@ def sample(upstream: Step, processor: Part, /, videos: Any, *args: Any, **kwargs
     """In the place of `_decode_and_sample_videos`."""
     if (call := call_on(processor)) is None:
         return upstream(processor, videos, *args, **kwargs)
+    call.resolved()
     if call.declined and not (call.inputs and videos is call.inputs):
         return upstream(processor, videos, *args, **kwargs)
     clips, metadata = sampled(call, videos, kwargs["video_metadata"], kwargs["sample_indices_fn"])
@@ -95,10 +96,6 @@ def fuse(upstream: Step, processor: Part, /, videos: Any, *args: Any, **argument
     return call.finish(job)
 
 
-def _attempt(call: Call, preprocess: Preprocess, videos: list[Any]) -> "BatchFeature":
-    return preprocess(videos, **call.kwargs)
-
-
 def _for_upstream(call: Call, videos: list[Any], scope: ExitStack) -> tuple[list[Any], Keywords]:
     """Paths alone, or arrays alone. `sample` reads whatever upstream has no form for."""
     fetch, reading = call.processor.fetch_videos, Reading.of(call)
@@ -123,7 +120,7 @@ def _for_upstream(call: Call, videos: list[Any], scope: ExitStack) -> tuple[list
     return videos if call.options.input_divisor else paths, call.kwargs
 
 
-VIDEOS = Medium(_gather, _attempt, _for_upstream, conformance.check)
+VIDEOS = Medium(_gather, Call.resolve, _for_upstream, conformance.check)
 
 
 def preprocess(upstream: Step, processor: Part, /, videos: Any, **kwargs: Any) -> "BatchFeature":

@@ -1,6 +1,5 @@
 """What SGLang's checks of a processor choose. Arguments: route, checkpoint, photos."""
 
-# mypy: disable-error-code="import-not-found"
 import os
 import sys
 from unittest import mock

@@ -1,6 +1,5 @@
 """Batches from Unsloth's vision collator. Arguments: route, Qwen3-VL checkpoint, samples."""
 
-# mypy: disable-error-code="import-not-found"
 import sys
 from contextlib import nullcontext
 from pathlib import Path

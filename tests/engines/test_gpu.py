@@ -39,7 +39,6 @@ from hf_fastpatch.engines.triton import engine as gpu
 from hf_fastpatch.engines.triton import staging
 from hf_fastpatch.plan.pictures import Stored
 from hf_fastpatch.plan.taps import integer_taps
-from hf_fastpatch.processors.options import Options
 from hf_fastpatch.sources.arrays import plain
 
 CUDA = torch.cuda.is_available()
@@ -196,7 +195,7 @@ def test_triton_comes_back_after_a_passing_error(failing_checks, launches, cpu_e
 
 
 def plan_for(images, cpu_exact=True, dtype=torch.float32, **kwargs):
-    plan = ours(config=SMALL)._decide(images, Options(), {"device": DEVICE, **kwargs}).plan
+    plan = plan_of(ours(config=SMALL), images, device=DEVICE, **kwargs)
     plan.cpu_exact, plan.output_dtype = cpu_exact, dtype
     return plan
 

@@ -22,7 +22,7 @@ from hf_fastpatch.hub.presets import PRESETS
 from hf_fastpatch.processors.calls import Call, make
 from hf_fastpatch.processors.guards.overrides import state_of
 from hf_fastpatch.processors.image import IMAGES
-from hf_fastpatch.processors.options import Options
+from hf_fastpatch.processors.options import take_options
 
 ROOT = Path(__file__).parents[2]
 TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -201,7 +201,7 @@ def write_mp4(path, frames=24, height=64, width=96):
 
 def plan_of(processor, images, **kwargs):
     state = state_of(type(processor))
-    call = Call(processor, state, IMAGES, Options(), kwargs, plans_only=True)
+    call = Call(processor, state, IMAGES, take_options(processor, kwargs), kwargs, plans_only=True)
     make(call, processor.preprocess, images)
     return call.job.plan
 

@@ -78,7 +78,7 @@ def _dry_runner(cls: type, upstream: type) -> type:
     # Classes resize through their base class's method, or through a name in their module.
     base = type("DryBase", (upstream.__mro__[1],), {"resize": _resize_method})
     module = vars(sys.modules[upstream.__module__])
-    stand_ins: dict[str, Any] = {"resize": _note_resize, upstream.__mro__[1].__name__: base}
+    stand_ins: dict[str, Any] = {"resize": _note_resize, compat.backend_of(upstream).__name__: base}
     for name in module.keys() & {"tvF", "F"}:
         stand_ins[name] = Overlay(module[name], resize=_note_resize)
     methods = {

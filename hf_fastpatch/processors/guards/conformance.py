@@ -99,7 +99,7 @@ def _conforms(call: Call, floats: bool) -> bool:
         ours = Call(probe, call.state, call.medium, Options(), kwargs, is_probe=True)
         ours.inputs = call.medium.gather(ours, inputs)
         with within(ours):
-            result = call.medium.attempt(ours, preprocess, ours.inputs)
+            result = call.medium.attempt(ours, preprocess)
         if ours.job is None or not same_result(result, theirs):
             return False
     return True
