@@ -28,9 +28,9 @@ from contenders import RESIZERS, Contender, contenders, floor
 from whole_calls import WHOLE_CALLS, measure_whole_call
 from workloads import WORKLOADS
 
-from hf_fastpatch.engines.memory import pool
 from hf_fastpatch.engines.native import axes, core, float_axes
 from hf_fastpatch.processors.guards import overrides
+from hf_fastpatch.sources import kept_memory
 
 # With these, glibc keeps its memory, so that upstream pays for no page faults, as under tcmalloc.
 WARM = {
@@ -57,7 +57,7 @@ def inspect(call: Contender, inputs: Any) -> dict[str, Any]:
     peak = None
     if sys.platform == "linux" and not WARM.items() <= os.environ.items():
         gc.collect()
-        pool._idle.clear()
+        kept_memory._idle.clear()
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         before = _resident("VmRSS:")

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,11 +19,12 @@ import hf_fastpatch
 from hf_fastpatch.processors.guards.conformance import same_result
 
 ONE_MEGAPIXEL = {"size": {"shortest_edge": 65536, "longest_edge": 1003520}}
+ALPAMAYO = {"size": {"shortest_edge": 163840, "longest_edge": 196608}}
 _BATCHES, _TIMED_BATCHES = 24, 12
 
 
 class WholeCall(NamedTuple):
-    route: str  # "chat", "qwen-vl-utils" or "loader"
+    route: str  # "chat", "collate", "qwen-vl-utils" or "loader"
     kind: str  # "image" or "video"
     make: Callable[[Path], Any]
     kwargs: dict[str, Any] = {}  # noqa: RUF012
@@ -44,8 +46,23 @@ def _frames(folder: Path) -> list[str]:
     return [files.saved(files.photo(720, 1280, i), folder / f"{i}.jpg") for i in range(16)]
 
 
+def _cameras(_: Path) -> list[torch.Tensor]:
+    return list(torch.randint(0, 256, (16, 3, 1080, 1920), dtype=torch.uint8))
+
+
+def _of_several_sizes(_: Path) -> list[Image.Image]:
+    return [files.photo(1024 - 32 * i, 640 + 128 * i, i) for i in range(8)]
+
+
 WHOLE_CALLS = {
+    "photo-decoded": WholeCall("chat", "image", lambda _: files.photo(1440, 1920)),
+    "vga-decoded": WholeCall("chat", "image", lambda _: files.photo(480, 640)),
+    "cameras": WholeCall("chat", "image", _cameras, ALPAMAYO),
+    "collate": WholeCall("collate", "image", _of_several_sizes),
     "photo-jpeg": WholeCall("chat", "image", _photo),
+    "vga-jpeg": WholeCall(
+        "chat", "image", lambda f: files.saved(files.photo(480, 640), f / "a.jpg")
+    ),
     "phone-turned": WholeCall("chat", "image", _phone, ONE_MEGAPIXEL),
     "screen-png": WholeCall("chat", "image", _png(files.screenshot)),
     "screen-rgba": WholeCall("chat", "image", _png(lambda: files.screenshot().convert("RGBA"))),
@@ -87,8 +104,11 @@ def _through_loader(
 
 
 def _whole(call: WholeCall, processor: Any, source: Any) -> tuple[float, Any]:
-    content = [{"type": call.kind, call.kind: source}, {"type": "text", "text": "Describe."}]
-    chat = [{"role": "user", "content": content}]
+    is_several = call.route == "chat" and isinstance(source, list)
+    content = [
+        {"type": call.kind, call.kind: item} for item in (source if is_several else [source])
+    ]
+    chat = [{"role": "user", "content": [*content, {"type": "text", "text": "Describe."}]}]
 
     def by_chat_template() -> Any:
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
@@ -99,9 +119,16 @@ def _whole(call: WholeCall, processor: Any, source: Any) -> tuple[float, Any]:
         text = processor.apply_chat_template(chat, tokenize=False)
         return processor(text=[text], images=images, videos=videos, return_tensors="pt")
 
+    def by_collator() -> Any:
+        slot = [{"role": "user", "content": [{"type": "image"}]}]
+        texts = [processor.apply_chat_template(slot) + "Yes. " * i for i in range(len(source))]
+        limits = {"padding": True, "truncation": True, "max_length": 4096}
+        return processor(text=texts, images=source, **limits, return_tensors="pt")
+
     if call.route == "loader":
         return _through_loader(processor, source, call.kwargs)
-    return _timed(by_chat_template if call.route == "chat" else by_model_card)
+    routes = {"chat": by_chat_template, "collate": by_collator, "qwen-vl-utils": by_model_card}
+    return _timed(routes[call.route])
 
 
 def _stages(call: WholeCall, processor: Any, source: Any, decoded: Any) -> dict[str, float]:
@@ -120,7 +147,10 @@ def measure_whole_call(name: str, folder: Path, turns: int) -> dict[str, Any]:
     source, stock = call.make(folder), AutoProcessor.from_pretrained(checkpoint)
     with hf_fastpatch.enable():
         fast = AutoProcessor.from_pretrained(checkpoint)
-    sides: dict[str, Any] = {"upstream": (stock, nullcontext), "ours": (fast, hf_fastpatch.enable)}
+    sides: dict[str, Any] = {
+        "upstream": (stock, nullcontext),
+        "ours": (fast, partial(hf_fastpatch.enable, pillow=True)),
+    }
     decoded = None
     if call.route == "chat" and call.kind == "image":
         decoded = stock.image_processor.fetch_images(source)

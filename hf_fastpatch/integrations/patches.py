@@ -44,6 +44,9 @@ def _of_qwen_vl_utils(name: str, step: str, why: str) -> Patch:
 
 
 # fmt: off
+# A model's own `__call__` gets the same when it is first called, and so does that of a processor
+# which was swapped in.
+FULL_CALL = _row(_FULL, "ProcessorMixin.__call__", "processors.text.calling:call", "Tokenizes a run of placeholders once. `swap_in` sets this too")
 PATCHES = (
     _row(_IMAGES, "BaseImageProcessor.preprocess", "processors.image:preprocess", _ENTRY),
     _row(_OLD_IMAGES, "BaseImageProcessorFast.preprocess", "processors.image:preprocess", _ENTRY, True),
@@ -63,7 +66,8 @@ PATCHES = (
     *_of_each_family(),
 
     _row(_FULL, "ProcessorMixin.from_pretrained", "integrations.swapping:from_pretrained", "Keeps our options from the tokenizer"),
-    _row(_FULL, "ProcessorMixin._merge_kwargs", "processors.full:merge_kwargs", "Passes our options on to the parts"),
+    FULL_CALL,
+    _row(_FULL, "ProcessorMixin._merge_kwargs", "integrations.swapping:merge_kwargs", "Passes our options on to the parts, and checks the same keywords only once"),
     _row(_FULL, "ProcessorMixin.prepare_inputs_layout", "processors.full:prepare_inputs_layout", "Leaves files undecoded for the parts", True),
     _row(_FULL, "ProcessorMixin.apply_chat_template", "processors.full:apply_chat_template", "Takes messages from OpenAI's API, Arrow and pandas"),
     Patch(PROCESSORS, "transformers.models.auto.image_processing_auto", ("AutoImageProcessor",), register_our_names, "Loads a config that names `FastPatchImageProcessor`"),

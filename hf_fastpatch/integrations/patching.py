@@ -46,7 +46,7 @@ class _Wrapper:
                 return self._step(original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        self.function = patched
+        self.function, self.classmethod = patched, classmethod(patched)
         ORIGINALS[patched] = original
 
     def _first_call(self, original: Step, /, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +72,7 @@ def _replace(module: ModuleType, target: str, step: str, undo: ExitStack) -> Non
     is_classmethod = isinstance(before, classmethod)
     function = before.__func__ if is_classmethod else before
     wrapper = _wrapper(unpatched(function), step)
-    after = classmethod(wrapper.function) if is_classmethod else wrapper.function
+    after = wrapper.classmethod if is_classmethod else wrapper.function
     if function is wrapper.function and wrapper.places:  # two targets have led to one place
         return
 

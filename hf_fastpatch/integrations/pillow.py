@@ -51,6 +51,6 @@ def resize(pillows: Step, /, self: Any, *args: Any, **kwargs: Any) -> Any:
     unchanged, start = (self.im.mode, self.im.size) == ("RGB", box[2:]), perf_counter()
     ours = unchanged and resize_image(self, (size[1], size[0]), _FILTERS[resample])
     result = self._new(ours.im) if ours else pillows(self, size, resample, box)
-    how = ("native", None) if ours else ("upstream", "the native engine cannot run")
-    note("Image.resize", *how, 1, perf_counter() - start)
+    engine, reason = ("native", None) if ours else ("upstream", "the native engine cannot run")
+    note("Image.resize", engine, reason, 1, perf_counter() - start)
     return result

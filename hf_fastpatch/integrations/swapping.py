@@ -9,14 +9,14 @@ from functools import cache, wraps
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..attaching import Step
+from ..attaching import Step, unpatched
 from ..hub import publishing
 from ..processors import compat, full
 from ..processors.classes import FastPatchMixin, import_name, ours_for
 from ..processors.guards.overrides import state_of
 from ..processors.options import INSTANCE_OPTIONS
 from .patching import cannot_attach
-from .switching import SUBCLASSES, attach_in_place, switched_on
+from .switching import SUBCLASSES, attach_in_place, attach_to_call, switched_on
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
@@ -57,16 +57,25 @@ def _connected_blank(cls: type) -> "ProcessorMixin":
     return processor
 
 
+def merge_kwargs(upstream: Step, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any) -> Any:
+    """Each model's `__call__` comes here. Our step before that cannot be set on an instance."""
+    attach_to_call(type(processor))
+    return full.merge_kwargs(upstream, processor, *args, **kwargs)
+
+
 @cache
 def _methods(cls: Any) -> dict[str, Step]:
     def before(name: str, step: Step) -> Step:
         @wraps(getattr(cls, name))
         def method(*args: Any, **kwargs: Any) -> Any:
-            return step(getattr(cls, name), *args, **kwargs)
+            inherited = getattr(cls, name)
+            if unpatched(inherited) is not inherited:  # the class has this step already
+                return inherited(*args, **kwargs)
+            return step(inherited, *args, **kwargs)
 
         return method
 
-    steps: dict[str, Step] = {**full.STEPS, "to_dict": _to_dict}
+    steps: dict[str, Step] = {**full.STEPS, "_merge_kwargs": merge_kwargs, "to_dict": _to_dict}
     steps["__reduce_ex__"] = _reduce
     if cls.__module__.startswith("transformers."):  # anyone else's class publishes itself
         steps["register_for_auto_class"] = _register

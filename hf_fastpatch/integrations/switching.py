@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 
-from .patches import PATCHES, PILLOW, PROCESSORS
-from .patching import apply
+from .patches import FULL_CALL, PATCHES, PILLOW, PROCESSORS
+from .patching import apply, unpatched
 
 SUBCLASSES = "subclasses"  # it has no patches of its own, and changes what loading builds
+_SWAPPED = "swapped"  # holds what processors with our subclasses need while nothing else is on
 _on: dict[str, ExitStack] = {}
+_called: set[type] = set()
 
 
 def switched_on() -> list[str]:
@@ -30,6 +32,19 @@ def switch_on(switches: Iterable[str]) -> ExitStack:
                 if patch.switch == switch:
                     undo.callback(apply(patch))
     return scope
+
+
+def attach_to_call(cls: type) -> None:
+    """For a full processor's class, whose `__call__` may be its model's own."""
+    for owner in cls.__mro__:
+        if (call := vars(owner).get("__call__")) and owner.__module__.startswith("transformers."):
+            if unpatched(call) is call and owner not in _called:
+                undo = _on.get(PROCESSORS) or _on.setdefault(_SWAPPED, ExitStack())
+                _called.add(owner)
+                undo.callback(_called.discard, owner)
+                target = f"{owner.__name__}.__call__"
+                undo.callback(apply(FULL_CALL._replace(module=owner.__module__, targets=(target,))))
+            return
 
 
 def attach_in_place(*, pillow: bool = False) -> AbstractContextManager[object]:

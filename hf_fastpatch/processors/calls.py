@@ -124,7 +124,7 @@ def call_on(processor: Part) -> Call | None:
 
 def is_attached(part: object) -> bool:
     state = state_of(type(part))
-    return state is not None and state.is_attached(type(part))
+    return state is not None and state.attached
 
 
 def _fused(call: Call, preprocess: Preprocess, inputs: Any) -> "BatchFeature":

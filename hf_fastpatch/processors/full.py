@@ -1,13 +1,17 @@
 """The steps by which a full processor makes the most of parts that have ours."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
 
 from ..attaching import Step
+from ..report.switches import is_off
 from . import image, video
 from .calls import Part, is_attached
 from .guards.overrides import is_foreign, state_of
 from .inputs.messages import tell_of_ignored_keys, tidy_conversations
 from .options import INSTANCE_OPTIONS
+from .text import keywords
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
@@ -31,16 +35,19 @@ def merge_kwargs(upstream: Step, processor: "ProcessorMixin", /, *args: Any, **k
                 kwargs[group] = {k: v for k, v in nested.items() if k not in given}
     if options:
         kwargs = {k: v for k, v in kwargs.items() if k not in INSTANCE_OPTIONS}
-    merged = upstream(processor, *args, **kwargs)
+    if is_off() or torch.compiler.is_compiling():
+        merged = upstream(processor, *args, **kwargs)
+    else:
+        merged = keywords.merged(upstream, processor, args, kwargs)
     for group, given in options.items():
         merged[group].update(given)
     return merged
 
 
-def _gets_calls_directly(part: Part | None) -> bool:
+def _gets_calls_directly(part: Part | None) -> TypeGuard[Part]:
     """Anyone else's code would expect pictures as the user gave them."""
     state = state_of(type(part))
-    if part is None or state is None or not is_attached(part) or state.reads_in_its_own_way:
+    if part is None or state is None or not state.attached or state.reads_in_its_own_way:
         return False
     return not any(map(is_foreign, (part.preprocess, type(part).__call__, part.fetch_images)))
 
@@ -71,7 +78,6 @@ def apply_chat_template(
 
 
 STEPS: dict[str, Step] = {
-    "_merge_kwargs": merge_kwargs,
     "prepare_inputs_layout": prepare_inputs_layout,
     "apply_chat_template": apply_chat_template,
 }

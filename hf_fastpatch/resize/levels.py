@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..engines.engine import Forced, forced
-from ..engines.memory.pool import allocate
+from ..engines.memory.outputs import allocate
 from ..engines.native.core import core, instruction_set
 from ..engines.native.float_axes import float_resize
 from ..engines.native.variants import TELLING_SIZES, Variant, candidates

@@ -22,7 +22,7 @@ class Borrowed:
     """Memory for `np.asarray`, which stays valid for as long as `owner` lives."""
 
     def __init__(self, owner: object, address: int, **layout: Any) -> None:
-        self.owner = owner
+        self.owner, self.address = owner, address
         self.__array_interface__ = {"version": 3, "data": (address, False), **layout}
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import ALPAMAYO, SIZE_PER_CALL, Fast, Video3, budget, linux_only, noise, ours, picture
 
-from hf_fastpatch.engines.memory import pool
+from hf_fastpatch.sources import kept_memory
 
 pytestmark = linux_only
 
@@ -20,7 +20,7 @@ def resident(field="VmRSS"):
 
 def peak_over_output(processor, inputs, **kwargs):
     gc.collect()
-    pool._idle.clear()
+    kept_memory._idle.clear()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident()
     values = processor(inputs, **kwargs)[processor._values_key]

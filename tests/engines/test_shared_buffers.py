@@ -16,7 +16,7 @@ import torch.multiprocessing as multiprocessing
 from torch.utils.data import DataLoader, IterableDataset
 
 from hf_fastpatch.engines.memory import shared
-from hf_fastpatch.engines.memory.pool import allocate
+from hf_fastpatch.engines.memory.outputs import allocate
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 fork = multiprocessing.get_context("fork") if sys.platform == "linux" else None

@@ -28,7 +28,7 @@ from support import (
 
 from engines.test_shared_buffers import buffer_of
 from hf_fastpatch.engines import choice
-from hf_fastpatch.engines.memory import pool
+from hf_fastpatch.sources import kept_memory
 
 
 @pytest.mark.parametrize("cls", [Fast, Pil, Video2, Video3])
@@ -150,11 +150,11 @@ def test_no_later_call_overwrites_any_view_of_an_output(keep):
 
 
 def test_released_outputs_are_reused_and_the_pool_is_bounded(monkeypatch):
-    monkeypatch.setattr(pool, "POOL_BYTES", 10 << 20)
-    pool._idle.clear()
+    monkeypatch.setattr(kept_memory, "POOL_BYTES", 10 << 20)
+    kept_memory._idle.clear()
     address = ours()(picture(400, 400))["pixel_values"].data_ptr()
-    assert len(pool._idle) == 1
+    assert len(kept_memory._idle) == 1
     outputs = [ours()(picture(400, 400)) for _ in range(8)]
     assert outputs[0]["pixel_values"].data_ptr() == address
     del outputs
-    assert 0 < sum(buffer.size for buffer in pool._idle.values()) <= 10 << 20
+    assert 0 < sum(buffer.size for buffer in kept_memory._idle.values()) <= 10 << 20

@@ -227,3 +227,29 @@ def test_an_opened_file_is_an_ordinary_pillow_image(tmp_path):
     for image in (edited, expected):
         image.paste("red", (0, 0, 9, 9))
     assert_parity(edited, clean=expected)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"exif": orientation(6)}])
+def test_a_large_jpeg_is_decoded_into_kept_memory(engine, tmp_path, mode, options):
+    paths = [tmp_path / f"{seed}.jpg" for seed in range(3)]
+    for seed, path in enumerate(paths):
+        picture(1001, 1103, seed).convert(mode).save(path, **options)
+    clean = [ImageOps.exif_transpose(Image.open(path)) for path in paths]
+    assert_parity(paths, engine, config=budget(1, 10**4), clean=clean)
+    held = opened(ours(), paths[0]).decode().pixels
+    address, snapshot = held.ctypes.data, held.copy()
+    assert opened(ours(), paths[1]).decode().pixels.ctypes.data != address
+    assert np.array_equal(held, snapshot)
+    del held
+    assert opened(ours(), paths[2]).decode().pixels.ctypes.data == address
+
+
+def test_a_truncated_jpeg_never_shows_an_earlier_picture(tmp_path, monkeypatch):
+    picture(700, 700).save(path := tmp_path / "a.jpg")
+    ours()(path)
+    path.write_bytes(path.read_bytes()[:90000])
+    with pytest.raises(OSError, match="truncated"):
+        ours()(path)
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    assert_parity(path, clean=Image.open(path))

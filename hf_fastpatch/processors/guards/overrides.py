@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from ...attaching import unpatched
@@ -11,6 +12,7 @@ from ..families import Family
 if TYPE_CHECKING:
     from ..fusing.settings import Settings
 
+_OURS_AND_THEIRS = ("transformers.", "hf_fastpatch.")
 # The beginnings of names that have no part in a call.
 _UNRELATED = (
     *("__", "from_", "to_", "save_", "push_", "register_", "post_process", "_set_"),
@@ -64,7 +66,9 @@ def _home(value: object) -> str:
 def is_foreign(value: object) -> bool:
     """Whether it is code from neither transformers nor us, or a patch of ours before such code."""
     function = unpatched(getattr(value, "__func__", value))
-    return _is_routine(value) and _home(function) not in ("transformers", "hf_fastpatch")
+    if type(function) is FunctionType:  # the usual case, which a small call meets many times
+        return not function.__globals__.get("__name__", "").startswith(_OURS_AND_THEIRS)
+    return _is_routine(value) and not f"{_home(function)}.".startswith(_OURS_AND_THEIRS)
 
 
 def _names_used_by(cls: type) -> set[str]:
@@ -86,6 +90,7 @@ class ClassState:
         own_names, fetchers_names = (vars(sys.modules[c.__module__]) for c in (upstream, fetcher))
         self._live = [*map(vars, cls.__mro__[:-1]), own_names, fetchers_names]
         self._seen = [dict(namespace) for namespace in self._live]
+        self.attached = self._has_our_steps()  # in either way
 
         self._steps = {
             name
@@ -137,14 +142,13 @@ class ClassState:
             if list(map(_related, now)) != list(map(_related, self._seen)):
                 return False
             self._seen = now
+            self.attached = self._has_our_steps()
             return True
         except (RuntimeError, ValueError):  # an array has been replaced
             return False
 
-    @staticmethod
-    def is_attached(cls: type) -> bool:
-        """Whether our steps are on the class, in either way."""
-        return any(_home(vars(base).get("preprocess")) == "hf_fastpatch" for base in cls.__mro__)
+    def _has_our_steps(self) -> bool:
+        return any(_home(namespace.get("preprocess")) == "hf_fastpatch" for namespace in self._seen)
 
     def refuse_overrides(self, processor: object) -> None:
         if self._override:

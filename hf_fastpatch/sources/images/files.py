@@ -22,7 +22,7 @@ from ..errors import BadImageData, ForbiddenImage, MissingImage, OversizedImage,
 from ..locations import FetchUrl, is_url, locate
 from ..regular_files import read_regular_file
 from ..views import view_of
-from . import depths, headers, png
+from . import depths, headers, jpeg, png
 from .headers import DEEP, PARTIAL_FRAME
 from .modes import hides_colour, on_white, white_blend
 
@@ -121,7 +121,7 @@ class FileImage(Image.Image):
             return pixels
         return image
 
-    def _decode(self, threads: int) -> Stored:
+    def _decode(self, threads: int, for_kernel: bool) -> Stored:
         image = self._open()
         deep_colour = DEEP in self.traits and depths.has_deep_colour(image)
         if image.format == "PNG":
@@ -133,6 +133,8 @@ class FileImage(Image.Image):
             if pixels is not image:
                 blend = white_blend() if len(pixels) == 4 else None
                 return Stored(pixels, self._orientation, blend)
+        if for_kernel and (pixels := jpeg.decode_into_kept_memory(image)) is not None:
+            return Stored(pixels, self._orientation)
         image.load()
         if image.format == "PPM" and image.mode == "I":  # how Pillow opens 16-bit PGM
             image = image.convert("I;16")
@@ -161,10 +163,10 @@ class FileImage(Image.Image):
                 return
         tell_of_difference(self.name, traits, self._loader.name)
 
-    def decode(self, threads: int = 1) -> Stored:
+    def decode(self, threads: int = 1, for_kernel: bool = True) -> Stored:
         """`threads` is the number that are decoding files at this time."""
         try:
-            picture = self._decode(threads)
+            picture = self._decode(threads, for_kernel)
             if size_of(picture) != (self.height, self.width):
                 raise ValueError("its pixels are not of the size that its header gives")
         except MemoryError:
@@ -184,7 +186,7 @@ class FileImage(Image.Image):
 
     def load(self) -> Any:
         if self.pending:
-            self.im = as_image(self.decode()).im
+            self.im = as_image(self.decode(for_kernel=False)).im
             self.pending = False
         return super().load()
 

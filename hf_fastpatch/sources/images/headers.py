@@ -14,6 +14,7 @@ from .modes import has_transparency
 Image.init()  # Pillow would otherwise import its plugins in the middle of a call
 
 _XMP_KEYS = ("xmp", "XML:com.adobe.xmp")
+_ORIENTATION_KEYS = ("exif", "Raw profile type exif", *_XMP_KEYS)
 _SUBFILE_TYPE, _REDUCED_OR_MASK = 254, 0b101
 _PILLOWS_DEFAULT_GUARD = (1 << 30) // 4 // 3
 _POSTSCRIPT = (b"%!PS", b"\xc5\xd0\xd3\xc6")
@@ -69,6 +70,8 @@ def open_header(content: bytes, may_be_huge: Callable[[], bool]) -> tuple[bytes,
 
 def orientation(header: Image.Image, by_xmp: bool) -> int:
     if header.format == "TIFF":  # Pillow turns these upright itself
+        return 1
+    if header.info.keys().isdisjoint(_ORIENTATION_KEYS):
         return 1
     # A blank image reads the tags without decoding pixels, as the PNG plugin would.
     tags = Image.Image()

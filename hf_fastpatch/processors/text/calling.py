@@ -1,0 +1,160 @@
+"""Our step before a full processor's `__call__`.
+
+Upstream's code runs on a copy of the processor, whose tokenizer shares all its state with the real
+one and differs only in how it is called. So the tokenizer itself is untouched.
+"""
+
+from contextlib import suppress
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from transformers import BatchEncoding
+
+from ...attaching import Step
+from ...report.once import say_once
+from ...report.switches import is_off
+from ...sources.views import tensor_view
+from .. import compat
+from ..calls import Keywords, is_aside
+from ..guards.conformance import same_result
+from ..guards.overrides import is_foreign
+from .encoding import UNDERSTOOD, Expanded, expanded
+from .placeholders import Placeholders, placeholders_of
+from .runs import shortened
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast as Tokenizer
+    from transformers import ProcessorMixin
+
+_KINDS = ("padding", "padding_side", "truncation", "return_tensors", "add_special_tokens")
+
+
+@cache
+def _stand_in_class(cls: type) -> type:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._stands_for(*args, **kwargs)
+
+    body = {"__call__": call, "__slots__": ("_stands_for",), "__module__": cls.__module__}
+    return type(cls.__name__, (cls,), body)
+
+
+def _is_base(processor: "ProcessorMixin", name: str) -> bool:
+    method = getattr(compat.ProcessorMixin, name, None)
+    is_inherited = method is not None and getattr(type(processor), name) is method
+    return is_inherited and name not in vars(processor) and not is_foreign(method)
+
+
+class _TextSide:
+    """Of one call."""
+
+    def __init__(self, processor: "ProcessorMixin", placeholders: Placeholders) -> None:
+        self._processor, self._placeholders = processor, placeholders
+        self._tokenizer: Tokenizer = processor.tokenizer
+        # The last call's texts and ids, shortened and real, if it was ours.
+        self._short: tuple[list[str], BatchEncoding] | None = None
+        self._real: tuple[list[str], Any] = [], None
+
+    def replacements(self) -> Keywords:
+        tokenizer = compat.bare(_stand_in_class(self._tokenizer.__class__))
+        object.__setattr__(tokenizer, "__dict__", vars(self._tokenizer))
+        object.__setattr__(tokenizer, "_stands_for", self.tokenize)
+        replaced: Keywords = {"tokenizer": tokenizer}
+        if _is_base(self._processor, "_check_special_mm_tokens"):
+            replaced["_check_special_mm_tokens"] = self.check_counts
+        # A model's own `__call__` may count on lists.
+        if all(
+            _is_base(self._processor, name) for name in ("create_mm_token_type_ids", "__call__")
+        ):
+            replaced["create_mm_token_type_ids"] = self.token_types
+        return replaced
+
+    def _conforms(self, kind: object, ours: Any, theirs: Step) -> bool:
+        """The first call of each kind is made in both ways."""
+        verdicts = self._placeholders.verdicts
+        if kind not in verdicts:
+            verdicts[kind] = same_result(ours, theirs())
+            if not verdicts[kind]:
+                name = type(self._processor).__name__
+                say_once(
+                    f"{name} treats placeholders in a way we cannot match, so its own code runs."
+                )
+        return verdicts[kind]
+
+    def _ours(self, texts: list[str], kwargs: Keywords) -> Expanded | None:
+        if not all(key in UNDERSTOOD or not value for key, value in kwargs.items()):
+            return None
+        if kwargs.get("return_tensors") not in (None, "pt", "np"):
+            return None
+        tokens = list(self._placeholders.ids)
+        short_texts, runs = zip(*[shortened(text, tokens) for text in texts], strict=True)
+        if not any(runs):
+            return None
+        short = self._tokenizer(list(short_texts), **{**kwargs, "return_tensors": None})
+        ours = expanded(self._tokenizer, short, list(runs), self._placeholders.ids, kwargs)
+        if ours is None:
+            return None
+        real_call = ours.real_call = partial(self._tokenizer, list(texts), **kwargs)
+        kind = *ours.data, *[kwargs.get(name) for name in _KINDS]
+        if not self._conforms(kind, ours.data, lambda: real_call().data):
+            return None
+        self._short, self._real = (list(short_texts), short), (list(texts), ours["input_ids"])
+        return ours
+
+    def tokenize(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._short, settings = None, dict(kwargs)
+        texts = args[0] if args else settings.pop("text", None)
+        if len(args) < 2 and type(texts) is list and {*map(type, texts)} == {str}:
+            with suppress(Exception):  # if the call is at fault, upstream now says so
+                if ours := self._ours(texts, settings):
+                    return ours
+        return self._tokenizer(*args, **kwargs)
+
+    def check_counts(self, text: Any, text_inputs: Any, *args: Any, **kwargs: Any) -> None:
+        """Every placeholder of the shortened texts is there if, and only if, all of them are."""
+        check = self._processor._check_special_mm_tokens
+        if self._short and text_inputs["input_ids"] is self._real[1] and text == self._real[0]:
+            with suppress(ValueError):  # which has to give the real numbers
+                return check(*self._short, *args, **kwargs)
+        return check(text, text_inputs, *args, **kwargs)
+
+    def token_types(self, input_ids: Any) -> Any:
+        """An id's type does not depend on its place, so upstream is asked once for each id."""
+        processor, known = self._processor, self._placeholders.types
+        theirs = partial(processor.create_mm_token_type_ids, input_ids)
+        is_tensor = isinstance(input_ids, torch.Tensor) and input_ids.is_cpu
+        if not self._short or input_ids is not self._real[1] or not is_tensor:
+            return theirs()
+        try:
+            groups = [
+                getattr(processor, f"{kind}_token_ids") for kind in ("image", "video", "audio")
+            ]
+        except AttributeError:
+            return theirs()
+        if (key := tuple(map(tuple, groups))) not in known:
+            marked = [number for group in groups for number in group if number is not None]
+            known[key] = dict(
+                zip(marked, *processor.create_mm_token_type_ids([marked]), strict=True)
+            )
+        ids = tensor_view(input_ids).view(np.int64)
+        types = np.zeros_like(ids)
+        for number, kind in known[key].items():
+            types[ids == number] = kind
+        ours = torch.tensor(types)
+        return ours if self._conforms(key, ours, lambda: torch.tensor(theirs())) else theirs()
+
+
+def call(upstream: Step, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any) -> Any:
+    own = vars(processor)
+    is_copy = hasattr(type(own.get("tokenizer")), "_stands_for")  # a class has called its base
+    is_theirs = is_copy or torch.compiler.is_compiling() or is_aside() or is_off()
+    if is_theirs or is_foreign(upstream) or not (found := placeholders_of(processor)):
+        return upstream(processor, *args, **kwargs)
+    before = {**own, **_TextSide(processor, found).replacements()}
+    copy = compat.bare(type(processor), **before)
+    try:
+        result = upstream(copy, *args, **kwargs)
+    finally:  # a few classes keep something of a call
+        own.update({k: v for k, v in vars(copy).items() if k not in before or v is not before[k]})
+    return result.made_plain() if isinstance(result, Expanded) else result

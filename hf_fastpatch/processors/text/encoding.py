@@ -1,0 +1,124 @@
+"""A tokenizer's result for texts with long runs, from its result for the shortened ones.
+
+The tokenizer is given the call's own settings, so that it checks them, and is left as the real call
+would leave it. Its padding is then done again, for the real lengths.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import BatchEncoding
+
+from .. import compat
+from ..calls import Keywords
+from .runs import Run, moved_offsets
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+    from transformers import PreTrainedTokenizerFast as Tokenizer
+
+# Any other setting must be off.
+UNDERSTOOD = frozenset(
+    (
+        *("add_special_tokens", "padding", "padding_side", "pad_to_multiple_of", "truncation"),
+        *("max_length", "return_tensors", "return_token_type_ids", "return_attention_mask"),
+        *("return_special_tokens_mask", "return_offsets_mapping", "return_length", "verbose"),
+    )
+)
+Column = NDArray[np.int64]
+
+
+class Expanded(BatchEncoding):
+    """Its `encodings`, which few processors look at, come from the real call, when asked for."""
+
+    real_call: Callable[[], BatchEncoding]
+
+    @cached_property
+    def _encodings(self) -> "list[Encoding]":
+        return self.real_call().encodings
+
+    def made_plain(self) -> BatchEncoding:
+        return BatchEncoding(self.data, self._encodings)
+
+
+def _repeats(encoding: "Encoding", runs: list[Run], ids: dict[str, int]) -> Column | None:
+    """How often each token stands in the real result. None if a run is not as it should be."""
+    repeats, found = np.array(encoding.attention_mask, np.int64), encoding.ids
+    for token, at, left_out in runs:
+        index = encoding.char_to_token(at)
+        if not index or found[index - 1 : index + 2] != [ids[token]] * 3:
+            return None
+        if encoding.token_to_chars(index) != (at, at + len(token)):
+            return None
+        repeats[index] += left_out
+    return repeats
+
+
+def _offsets(encoding: "Encoding", runs: list[Run], repeats: Column) -> Column:
+    widths = np.zeros_like(repeats)
+    widths[repeats > 1] = [len(run.token) for run in runs]
+    return moved_offsets(encoding.offsets, repeats, widths)
+
+
+def _padded(rows: list[Column], width: int, value: int, left: bool) -> list[Column] | Column:
+    """One array, unless the rows stay of different lengths."""
+    widths = {max(width, len(row)) for row in rows}
+    if len(rows) == 1 and len(rows[0]) >= width:
+        return rows[0][None]
+    if len(widths) > 1:
+        return [_padded([row], width, value, left)[0] for row in rows]
+    padded = np.full((len(rows), *widths, *rows[0].shape[1:]), value, np.int64)
+    for target, row in zip(padded, rows, strict=True):
+        target[slice(len(target) - len(row), None) if left else slice(len(row))] = row
+    return padded
+
+
+def _as_asked(values: list[Column] | Column, tensor_type: str | None) -> Any:
+    if tensor_type and isinstance(values, np.ndarray):
+        return torch.tensor(values) if tensor_type == "pt" else values
+    rows = [row.tolist() for row in values]
+    return [list(map(tuple, row)) for row in rows] if values[0].ndim == 2 else rows
+
+
+def expanded(
+    tokenizer: "Tokenizer",
+    short: BatchEncoding,
+    runs: list[list[Run]],
+    ids: dict[str, int],
+    kwargs: Keywords,
+) -> Expanded | None:
+    """None where upstream's way has to run, as for a text that has to be truncated."""
+    backend, repeats = tokenizer.backend_tokenizer, []
+    for encoding, its_runs in zip(short.encodings, runs, strict=True):
+        if (counts := _repeats(encoding, its_runs, ids)) is None:
+            return None
+        repeats.append(counts)
+    longest, padding = max([int(counts.sum()) for counts in repeats]), backend.padding or {}
+    if (truncation := backend.truncation) and longest > truncation["max_length"]:
+        return None
+    width = (padding["length"] or longest) if padding else 0
+    width += -width % (padding.get("pad_to_multiple_of") or 1)
+    left, tensor_type = padding.get("direction") == "left", kwargs.get("return_tensors")
+    fills = {"input_ids": padding.get("pad_id", 0), "token_type_ids": padding.get("pad_type_id", 0)}
+    fills |= {"attention_mask": 0, "special_tokens_mask": 1, "offset_mapping": 0}
+
+    data: Keywords = {}
+    for key, values in short.data.items():
+        if key == "length":
+            data[key] = [max(width, int(counts.sum())) for counts in repeats]
+            continue
+        if key == "offset_mapping":
+            rows = list(map(_offsets, short.encodings, runs, repeats))
+        else:
+            rows = [np.array(v, np.int64).repeat(c) for v, c in zip(values, repeats, strict=True)]
+        data[key] = _as_asked(_padded(rows, width, fills[key], left), tensor_type)
+    if max(width, longest) > tokenizer.model_max_length:
+        limit, verbose = kwargs.get("max_length"), kwargs.get("verbose", True)
+        tokenizer._eventual_warn_about_too_long_sequence(range(max(width, longest)), limit, verbose)
+    result = compat.bare(Expanded, data=data, _n_sequences=1)
+    is_converted = not any(isinstance(value, list) for value in data.values())
+    return result if is_converted else result.convert_to_tensors(tensor_type)
