@@ -63,6 +63,10 @@ def _home(value: object) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__", "")).partition(".")[0]
 
 
+def is_ours(value: object) -> bool:
+    return _home(value) == "hf_fastpatch"
+
+
 def is_foreign(value: object) -> bool:
     """Whether it is code from neither transformers nor us, or a patch of ours before such code."""
     function = unpatched(getattr(value, "__func__", value))
@@ -148,7 +152,7 @@ class ClassState:
             return False
 
     def _has_our_steps(self) -> bool:
-        return any(_home(namespace.get("preprocess")) == "hf_fastpatch" for namespace in self._seen)
+        return any(is_ours(namespace.get("preprocess")) for namespace in self._seen)
 
     def refuse_overrides(self, processor: object) -> None:
         if self._override:

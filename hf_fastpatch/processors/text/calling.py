@@ -19,7 +19,7 @@ from ...sources.views import tensor_view
 from .. import compat
 from ..calls import Keywords, is_aside
 from ..guards.conformance import same_result
-from ..guards.overrides import is_foreign
+from ..guards.overrides import is_foreign, is_ours
 from .encoding import UNDERSTOOD, Expanded, expanded
 from .placeholders import Placeholders, placeholders_of
 from .runs import shortened
@@ -148,7 +148,9 @@ class _TextSide:
 def call(upstream: Step, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any) -> Any:
     own = vars(processor)
     is_copy = hasattr(type(own.get("tokenizer")), "_stands_for")  # a class has called its base
-    is_theirs = is_copy or torch.compiler.is_compiling() or is_aside() or is_off()
+    # The class has this step for the sake of some processors, which have our other steps too.
+    is_asked = is_ours(getattr(processor, "_merge_kwargs", None))
+    is_theirs = is_copy or not is_asked or torch.compiler.is_compiling() or is_aside() or is_off()
     if is_theirs or is_foreign(upstream) or not (found := placeholders_of(processor)):
         return upstream(processor, *args, **kwargs)
     before = {**own, **_TextSide(processor, found).replacements()}
