@@ -1,4 +1,4 @@
-"""Builds the C++ core and finds the packages. Everything else is in pyproject.toml."""
+"""The C++ core, the packages and the dependencies. Everything else is in pyproject.toml."""
 
 import os
 import sys
@@ -15,6 +15,21 @@ if sys.platform == "win32":
     FLAGS = ["/std:c++17", "/O2", "/fp:precise", "/EHsc"]
 else:
     FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"]
+DEPENDENCIES = [
+    "filelock",
+    "huggingface-hub>=0.34",
+    "numpy>=1.26",
+    "pillow>=11.2.1",
+    "safetensors>=0.4.3",
+    "torch>=2.7",
+    "torchvision>=0.22",
+    "tqdm",
+    "transformers>=4.57,<6",
+]
+# The faster PNG decoder is taken only where it has wheels. No marker can tell musl from glibc.
+if "musl" not in (sysconfig.get_config_var("HOST_GNU_TYPE") or ""):
+    machines = "platform_machine in 'x86_64 AMD64 aarch64 arm64 ARM64'"
+    DEPENDENCIES.append(f"kornia-rs>=0.2; python_version < '3.15' and {machines}")
 LIMITED_API = not sysconfig.get_config_var("Py_GIL_DISABLED")  # free-threaded Python has none
 
 
@@ -29,6 +44,7 @@ class BuildHereToo(build_ext):
 
 
 setup(
+    install_requires=DEPENDENCIES,
     packages=[
         *find_namespace_packages(include=["hf_fastpatch*"], exclude=["*.csrc"]),
         "hf_fastpatch.model_cards",

@@ -22,7 +22,7 @@ from ..errors import BadImageData, ForbiddenImage, MissingImage, OversizedImage,
 from ..locations import FetchUrl, is_url, locate
 from ..regular_files import read_regular_file
 from ..views import view_of
-from . import depths, headers, jpeg, png
+from . import depths, headers, jpeg, png, quick_png
 from .headers import DEEP, PARTIAL_FRAME
 from .modes import hides_colour, on_white, white_blend
 
@@ -107,16 +107,22 @@ class FileImage(Image.Image):
         image.seek(self.pages[0])
         return image
 
+    def _decode_quickly(self, image: Image.Image, may_stall: bool = False) -> Any:
+        """As (channel, row, column), or None."""
+        if (pixels := quick_png.decode_plain(self._content, image, may_stall)) is None:
+            return None
+        planes = pixels.transpose(2, 0, 1)
+        return np.broadcast_to(planes, (3, *planes.shape[1:])) if len(planes) == 1 else planes
+
     def _decode_png(self, image: Image.Image, threads: int) -> Any:
         """Each decoder forgives faults that the other does not, so both have their turn."""
         # The faster decoder holds the GIL, so Pillow overtakes it on three threads.
-        quick = threads < 3
-        if quick and (pixels := png.decode_plain(self._content, image)) is not None:
+        if threads < 3 and (pixels := self._decode_quickly(image)) is not None:
             return pixels
         try:
             image.load()
         except (OSError, SyntaxError, ValueError):
-            if quick or (pixels := png.decode_plain(self._content, image)) is None:
+            if (pixels := self._decode_quickly(image, may_stall=True)) is None:
                 raise
             return pixels
         return image

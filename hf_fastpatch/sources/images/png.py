@@ -1,16 +1,16 @@
-"""What is particular to PNG files: their metadata, their wholeness, and a faster decoder."""
+"""What is particular to PNG files: their metadata and their wholeness."""
 
 import struct
 import zlib
 
-import kornia_rs
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_END = b"\0\0\0\0IEND\xaeB`\x82"
 _TEXT = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
-_DEPTH_AT, _INTERLACE_AT = 24, 28
+DEPTH_AT, INTERLACE_AT = 24, 28
 _SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # in a pixel, by colour type
 # Each pass of an interlaced file: its first column and row, and its steps across and down.
 _PASSES = (
@@ -23,7 +23,6 @@ _PASSES = (
     (0, 1, 1, 2),
 )
 _INFLATED_AT_ONCE = 1 << 13  # compressed bytes, which give at most about 8 MiB
-_DECODER_MODES = {"L": "mono", "RGB": "rgb", "RGBA": "rgba"}
 
 
 def with_metadata_first(content: bytes, keep_text: bool = True) -> bytes:
@@ -62,10 +61,15 @@ def _pixel_chunks(content: bytes) -> tuple[list[memoryview], bool]:
     return chunks, intact
 
 
+def is_intact(content: bytes) -> bool:
+    """Whether the checksums of its pixels hold, and it goes on to its end."""
+    return _pixel_chunks(content)[1] and content.endswith(_END)
+
+
 def _bytes_in_rows(content: bytes) -> int:
-    width, height, depth, colour = struct.unpack_from(">IIBB", content, _DEPTH_AT - 8)
+    width, height, depth, colour = struct.unpack_from(">IIBB", content, DEPTH_AT - 8)
     total = 0
-    for left, top, across, down in _PASSES if content[_INTERLACE_AT] else [(0, 0, 1, 1)]:
+    for left, top, across, down in _PASSES if content[INTERLACE_AT] else [(0, 0, 1, 1)]:
         if columns := len(range(left, width, across)):
             row = 1 + (columns * depth * _SAMPLES[colour] + 7) // 8
             total += row * len(range(top, height, down))
@@ -75,7 +79,7 @@ def _bytes_in_rows(content: bytes) -> int:
 def is_whole(content: bytes, decoded: Image.Image | NDArray[np.uint8]) -> bool:
     """Decoders take zeros for compressed rows, and leave rows that are missing black."""
     chunks, intact = _pixel_chunks(content)
-    if intact and not content[_INTERLACE_AT]:
+    if intact and not content[INTERLACE_AT]:
         if isinstance(decoded, Image.Image):
             last_row = np.asarray(decoded.crop((0, decoded.height - 1, *decoded.size)))
         else:
@@ -96,22 +100,3 @@ def is_whole(content: bytes, decoded: Image.Image | NDArray[np.uint8]) -> bool:
             if found > 2 * needed:
                 return False
     return False
-
-
-def decode_plain(content: bytes, header: Image.Image) -> NDArray[np.uint8] | None:
-    """A plain 8-bit file as (channel, row, column). None leaves any other to Pillow."""
-    special = "transparency" in header.info or getattr(header, "is_animated", False)
-    if (
-        special
-        or header.mode not in _DECODER_MODES
-        or content[_DEPTH_AT] != 8
-        or content[_INTERLACE_AT]
-    ):
-        return None
-    shape = header.height, header.width
-    try:
-        pixels = kornia_rs.io.decode_image_png_u8(content, shape, _DECODER_MODES[header.mode])
-    except Exception:  # it has no type of its own
-        return None
-    planes = np.atleast_3d(pixels).transpose(2, 0, 1)
-    return np.broadcast_to(planes, (3, *shape)) if header.mode == "L" else planes

@@ -1,0 +1,112 @@
+"""A PNG that our patch loads is the object that Pillow would have made."""
+
+import io
+import sys
+import threading
+import warnings
+import zlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, ImageFile, PngImagePlugin
+from support import assert_parity, counted, noise, orientation, picture, png_chunk, run_python
+
+import hf_fastpatch
+from hf_fastpatch.sources.images import quick_png
+
+
+def encoded(mode="RGB", size=(150, 170), **options):
+    Image.fromarray(noise(*size, 4) // 32 * 32).convert(mode).save(
+        file := io.BytesIO(), "PNG", **options
+    )
+    return file.getvalue()
+
+
+def loaded(source):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
+            image.load()
+            facts = type(image), image.mode, image.size, image.tobytes(), image.info, image.text
+            facts += (
+                image.tile,
+                image.fp is None,
+                image.readonly,
+                image.private_chunks,
+                dict(image.getexif()),
+            )
+        except Exception as error:
+            facts = repr(error).partition(" at 0x")[0]
+    return facts, [str(warning.message) for warning in caught]
+
+
+def is_loaded_by_us(source):
+    expected = loaded(source)
+    with hf_fastpatch.enable(pillow=True):
+        actual, ran = counted(lambda: loaded(source))
+    assert actual == expected
+    return bool(ran)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "LA", "P", "1"])
+def test_each_mode_from_memory_and_from_a_file(tmp_path, mode):
+    (text := PngImagePlugin.PngInfo()).add_itxt("Title", "Ünï", zip=True)
+    content = encoded(mode, pnginfo=text, dpi=(72, 72), exif=orientation(6))
+    late = png_chunk(b"tEXt", b"After\0the pixels") + png_chunk(b"prVt", b"private")
+    (path := tmp_path / "a.png").write_bytes(content[:-12] + late + content[-12:])
+    for source in (path, path.read_bytes()):
+        assert is_loaded_by_us(source) == (mode in ("RGB", "RGBA", "L"))
+
+
+def test_other_kinds_of_png_are_pillows():
+    Image.fromarray(noise(150, 340).view("u2")).save(deep := io.BytesIO(), "PNG")
+    moving = encoded(save_all=True, append_images=[picture(150, 170)])
+    for content in (deep.getvalue(), moving, encoded(transparency=(0, 0, 0)), encoded(size=(9, 9))):
+        assert not is_loaded_by_us(content)
+
+
+def test_an_error_after_the_pixels_is_still_raised():
+    content, huge = encoded(), zlib.compress(bytes(PngImagePlugin.MAX_TEXT_CHUNK + 9))
+    content = content[:-12] + png_chunk(b"zTXt", b"big\0\0" + huge) + content[-12:]
+    assert is_loaded_by_us(content) and "too large" in loaded(content)[0]
+
+
+@settings(max_examples=5 * settings().max_examples)
+@given(at=st.floats(0, 1), damage=st.sampled_from(["cut", "zeros", "flip"]), lenient=st.booleans())
+def test_any_damage_is_pillows_business(at, damage, lenient, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
+    content = bytearray(encoded(size=(300, 400)))
+    at = int(at * (len(content) - 1))
+    content[at:] = {"cut": b"", "zeros": bytes(len(content) - at)}.get(
+        damage, bytes([content[at] ^ 1]) + content[at + 1 :]
+    )
+    assert not is_loaded_by_us(bytes(content))
+
+
+def test_a_long_decode_is_pillows_while_another_thread_runs(monkeypatch):
+    small, large = encoded(), encoded(size=(1500, 1500), compress_level=1)
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
+    assert is_loaded_by_us(large)
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()] * 2)
+    assert is_loaded_by_us(small) and not is_loaded_by_us(large)
+
+
+def test_without_the_faster_decoder(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kornia_rs", None)
+    monkeypatch.setattr(quick_png, "_decoder", quick_png._decoder.__wrapped__)
+    assert not is_loaded_by_us(encoded())
+    assert_parity(encoded(), clean=Image.open(io.BytesIO(encoded())))
+
+
+def test_it_loads_no_torch(tmp_path):
+    (path := tmp_path / "a.png").write_bytes(encoded())
+    code = """
+        import sys, hf_fastpatch
+        hf_fastpatch.enable(pillow=True)
+        from PIL import Image
+        Image.open(sys.argv[1]).load()
+        assert hf_fastpatch.stats() and "torch" not in sys.modules
+    """
+    run_python(code, path)
