@@ -1,11 +1,15 @@
 """The fixed-point resampling weights of one axis, exactly as torch and Pillow compute them."""
 
+import math
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-RADIUS = {"bilinear": 1, "bicubic": 2}
+RADIUS = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
+Span = tuple[float, float]  # the part of an axis that is resampled, from edge to edge
 
 
 class Taps(NamedTuple):
@@ -22,9 +26,24 @@ def identity_taps(size: int, one: np.generic, precision: int) -> Taps:
     return Taps(start, np.ones(size, np.int32), np.full((size, 1), one), precision)
 
 
+@cache
+def _sine() -> Callable[[NDArray[np.float64]], NDArray[np.float64]]:
+    """The C library's, as in torch and Pillow. Some builds of NumPy bring another."""
+    one_by_one = np.vectorize(math.sin, otypes=[np.float64])
+    angles = np.linspace(0, 3 * math.pi, 4096)
+    return np.sin if np.array_equal(np.sin(angles), one_by_one(angles)) else one_by_one
+
+
+def _sinc(x: NDArray[np.float64]) -> NDArray[np.float64]:
+    angles = np.maximum(x * math.pi, 1e-20)  # so small an angle is its own sine, which gives 1
+    return _sine()(angles) / angles
+
+
 def _filter_values(filter: str, x: NDArray[np.float64]) -> NDArray[np.float64]:
     if filter == "bilinear":
         return np.maximum(1.0 - x, 0.0)
+    if filter == "lanczos":
+        return _sinc(x) * _sinc(x / 3.0) * (x < 3.0)
     # The Keys cubic with a = -0.5. Its outer piece is exactly 0 at x = 2.
     x = np.minimum(x, 2.0)
     inner = (1.5 * x - 2.5) * x * x + 1.0
@@ -32,14 +51,19 @@ def _filter_values(filter: str, x: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.where(x < 1.0, inner, outer)
 
 
-def integer_taps(library: str, filter: str, inputs: int, outputs: int) -> Taps:
+def integer_taps(
+    library: str, filter: str, inputs: int, outputs: int, span: Span | None = None
+) -> Taps:
     """Fixed-point taps for uint8. Every operation's order matters to the last bit."""
-    if inputs == outputs:
+    if inputs == outputs and span is None:
         return identity_taps(inputs, np.int32(1 << 14), 14)
-    scale = inputs / outputs
+    first, length = 0.0, float(inputs)
+    if span is not None:  # Pillow subtracts a box's edges in single precision
+        first, length = span[0], float(np.float32(span[1]) - np.float32(span[0]))
+    scale = length / outputs
     stretch = max(scale, 1.0)
     support = RADIUS[filter] * stretch
-    centre = scale * np.arange(0.5, outputs)
+    centre = first + scale * np.arange(0.5, outputs)
     start = np.maximum((centre - support + 0.5).astype(np.int32), 0)
     count = np.minimum((centre + support + 0.5).astype(np.int32), inputs) - start
 

@@ -1,6 +1,8 @@
 """Batches from Unsloth's vision collator. Arguments: route, Qwen3-VL checkpoint, samples."""
 
+import statistics
 import sys
+import time
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -44,16 +46,21 @@ def collate(checkpoint: Path, photos: list[str]) -> None:
     # Of a model, it reads only the config and the weights' type.
     model = SimpleNamespace(config=config, get_input_embeddings=lambda: torch.nn.Embedding(1, 1))
     collator = UnslothVisionDataCollator(model, processor)
+    seconds = []
     for photo in photos:
         question = [{"type": "image", "image": photo}, {"type": "text", "text": "What is this?"}]
         messages = [
             {"role": "user", "content": question},
             {"role": "assistant", "content": [{"type": "text", "text": "A photo."}]},
         ]
-        batch = dict(digests(collator([{"messages": messages}])))
+        start = time.process_time()
+        collated = collator([{"messages": messages}])
+        seconds.append(time.process_time() - start)
+        batch = dict(digests(collated))
         if "/pixel_values" not in batch:
             sys.exit(f"the batch has no pixels: {list(batch)}")
         record(f"{config.model_type} batches", batch)
+    print(f"{config.model_type}: {statistics.median(seconds) * 1e3:.1f} ms of CPU time a photo")
 
 
 if __name__ == "__main__":

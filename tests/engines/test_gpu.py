@@ -16,6 +16,7 @@ from support import (
     INTEGER_BILINEAR,
     LAYOUTS,
     SIZE_PER_CALL,
+    TORCH_HAS_LANCZOS,
     Fast,
     Video3,
     assert_engine,
@@ -81,6 +82,10 @@ def test_every_layout():
         pytest.param(
             {"resample": Image.Resampling.BILINEAR},
             marks=pytest.mark.skipif(not INTEGER_BILINEAR, reason="torchvision uses floats here"),
+        ),
+        pytest.param(
+            {"resample": Image.Resampling.LANCZOS},
+            marks=pytest.mark.skipif(not TORCH_HAS_LANCZOS, reason="torchvision has no Lanczos"),
         ),
         {"patch_size": 5, "merge_size": 3, "temporal_patch_size": 3},
         {"do_rescale": False, "do_normalize": False},

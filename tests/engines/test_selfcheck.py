@@ -19,6 +19,8 @@ from support import (
     run_python,
     upstream,
 )
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional
 from torchvision.transforms.v2.functional import _geometry
 
 from hf_fastpatch import explain
@@ -107,11 +109,41 @@ def test_bilinear_through_floats_leaves_only_the_resize_to_torch(monkeypatch):
     assert_same(ours()(picture(), resample=2), upstream()(picture(), resample=2))
 
 
+def without_lanczos(monkeypatch, instead):
+    """The filter is remembered for equal settings, so each user has a scale of its own."""
+    real = functional.resize
+
+    def resize(pixels, size, interpolation, **kwargs):
+        used = instead() if interpolation == InterpolationMode.LANCZOS else interpolation
+        return real(pixels, size, used, **kwargs)
+
+    monkeypatch.setattr(functional, "resize", resize)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_the_kernel_follows_an_upstream_that_answers_lanczos_with_bicubic(monkeypatch, dtype):
+    without_lanczos(monkeypatch, lambda: InterpolationMode.BICUBIC)
+    pixels = noise(45, 70, 3).astype(dtype)
+    actual = assert_parity(pixels, resample=1, rescale_factor=0.0123)
+    assert_same(actual, upstream()(pixels, resample=3, rescale_factor=0.0123))
+
+
+def test_an_upstream_that_refuses_lanczos_gives_a_clear_error(monkeypatch):
+    def refuse():
+        raise NotImplementedError
+
+    without_lanczos(monkeypatch, refuse)
+    with pytest.raises(ValueError, match="resample=lanczos is not a filter"):
+        ours()(picture(), resample=1, rescale_factor=0.0124)
+
+
 def test_torchs_default_capability():
     code = """
         from support import *
         assert_parity(noise(300, 500, 3), config=ALPAMAYO, **budget(1, 9000))
         assert_parity(noise(300, 500, 3).astype("float32"), config=ALPAMAYO, **budget(1, 9000))
+        if TORCH_HAS_LANCZOS:
+            assert_parity(noise(300, 500, 3), resample=1)
         assert_same(ours()(picture(), resample=2), upstream()(picture(), resample=2))
         assert hf_fastpatch.explain(ours(), picture(), resample=2)[0].engine == "native"
     """

@@ -13,6 +13,7 @@ from support import (
     QWEN2,
     QWEN3,
     SIZE_PER_CALL,
+    TORCH_HAS_LANCZOS,
     TRANSFORMERS,
     Fast,
     Pil,
@@ -30,6 +31,9 @@ from support import (
 )
 
 from hf_fastpatch import explain
+from hf_fastpatch.engines.native.axes import byte_resize
+from hf_fastpatch.engines.native.core import INSTRUCTION_SETS, core
+from hf_fastpatch.sources.views import view_of
 
 both = pytest.mark.parametrize("cls", [Fast, Pil])
 FLOAT_LAYOUTS = {
@@ -208,11 +212,38 @@ def test_settings_are_read_at_every_call(cls):
         assert_same(*(processor(picture(90, 120)) for processor in pair))
 
 
+needs_lanczos = pytest.mark.skipif(not TORCH_HAS_LANCZOS, reason="torchvision has no Lanczos")
+
+
+@pytest.mark.parametrize(
+    ("cls", "dtype"),
+    [
+        (Pil, np.uint8),
+        *(pytest.param(Fast, t, marks=needs_lanczos) for t in (np.uint8, np.float32)),
+    ],
+)
+def test_lanczos(engine, cls, dtype):
+    images = [pattern("saturated", *size, 0).astype(dtype) for size in [(300, 500), (9, 13)]]
+    assert_parity(images, engine, cls, SIZE_PER_CALL | budget(3136, 9000), resample=1)
+
+
+@needs_lanczos
+def test_lanczos_weights_on_many_size_pairs():
+    for inputs, outputs in np.random.default_rng(0).integers(2, 2500, (600, 2)).tolist():
+        pixels, actual = noise(3, 8, inputs, seed=outputs), np.empty((8, outputs, 4), np.uint8)
+        resize = byte_resize(INSTRUCTION_SETS[0], "torch", "lanczos", (8, inputs), (8, outputs))
+        core.write_rows(view_of(pixels), resize, 0, actual.transpose(2, 0, 1))
+        expected = torch.nn.functional.interpolate(
+            torch.from_numpy(pixels)[None], (8, outputs), mode="lanczos", antialias=True
+        )
+        assert np.array_equal(actual[..., :3], expected[0].permute(1, 2, 0)), (inputs, outputs)
+
+
 @pytest.mark.parametrize(
     ("cls", "images", "kwargs", "why"),
     [
         (Fast, picture(), {"resample": Image.Resampling.NEAREST}, "no nearest"),
-        (Pil, picture(), {"resample": Image.Resampling.LANCZOS}, "no lanczos filter"),
+        (Pil, picture(), {"resample": Image.Resampling.HAMMING}, "no hamming filter"),
         (Fast, noise(45, 70, 3) / 2, {}, "float64"),
         (Fast, noise(45, 70, 3).astype(np.int32), {}, "int32"),
         (Pil, noise(45, 70, 3).astype(np.float32), {}, "only uint8"),

@@ -34,6 +34,8 @@ VIDEO_CONFIGS = {Video2: PRESETS["qwen2-vl"].video, Video3: PRESETS["qwen3-vl"].
 # Where torchvision takes bytes through floats, the kernel leaves bilinear to it (test_selfcheck).
 INTEGER_BILINEAR = _do_native_uint8_resize_on_cpu(InterpolationMode.BILINEAR)
 FILTERS = [Image.Resampling.BICUBIC, 3] + [Image.Resampling.BILINEAR, 2] * INTEGER_BILINEAR
+TORCH_HAS_LANCZOS = _do_native_uint8_resize_on_cpu(InterpolationMode.LANCZOS)
+FILTERS += [Image.Resampling.LANCZOS, 1] * TORCH_HAS_LANCZOS
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -13,10 +13,11 @@ from PIL import Image
 from ...engines.portable.writing import as_tensor
 from ...plan.pictures import Pixels, Size, size_of
 from ...plan.plans import CPU
-from ...plan.taps import RADIUS
 from ...sources.arrays import as_image
 from .. import compat
 from ..guards.overrides import BadSetting, ClassState
+
+_NO_SUCH_FILTER = (KeyError, NotImplementedError, RuntimeError, TypeError, ValueError)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,12 @@ class _Steps:
     scale: float | None
     mean: Any  # None when not normalising
     std: Any
-    filter: str
+
+    @cached_property
+    def filter(self) -> str:
+        if isinstance(self.resample, int):
+            return Image.Resampling(self.resample).name.lower()
+        return str(getattr(self.resample, "value", self.resample)).lower()
 
     def affine(self) -> NDArray[np.float32]:
         constants = np.array([[1, 0, 1]] * 3, np.float32)
@@ -44,6 +50,18 @@ class _Steps:
 
 class TorchSteps(_Steps):
     library: Literal["torch"] = "torch"
+
+    @cached_property
+    def filter(self) -> str:
+        """The one that upstream applies on the CPU. Some versions answer Lanczos with bicubic."""
+        if (named := super().filter) != "lanczos":
+            return named
+        stripes = torch.tensor([[[[64, 64, 192, 192] * 4] * 4] * 3], dtype=torch.uint8, device=CPU)
+        bicubic = torch.nn.functional.interpolate(stripes, (4, 11), mode="bicubic", antialias=True)
+        try:
+            return "bicubic" if self.resize(stripes, (4, 11), CPU).equal(bicubic) else named
+        except _NO_SUCH_FILTER:  # `check_filter` reports it, if a picture needs resizing
+            return named
 
     def resize(self, pixels: Pixels, size: Size, device: torch.device) -> torch.Tensor:
         pixels = as_tensor(pixels, device)
@@ -80,11 +98,10 @@ class PillowSteps(_Steps):
 def _shared(
     state: ClassState, types: object, resample: Any, *constants: Any
 ) -> TorchSteps | PillowSteps:
-    is_pillows = isinstance(resample, int)
-    name = Image.Resampling(resample).name if is_pillows else getattr(resample, "value", resample)
+    if isinstance(resample, int):
+        Image.Resampling(resample)  # raises for a number that is no filter's
     steps = PillowSteps if compat.uses_pillow(state.upstream) else TorchSteps
-    scale, mean, std = constants
-    return steps(state, compat.bare(state.upstream), resample, scale, mean, std, str(name).lower())
+    return steps(state, compat.bare(state.upstream), resample, *constants)
 
 
 def _hashable(values: Any) -> Any:
@@ -116,11 +133,11 @@ def result_dtype(steps: TorchSteps | PillowSteps, input_dtype: torch.dtype) -> t
 
 @lru_cache(maxsize=64)
 def check_filter(steps: TorchSteps | PillowSteps) -> None:
-    if steps.filter in RADIUS:
+    if steps.filter in ("bilinear", "bicubic"):
         return
     try:
         steps.resize(np.zeros((3, 2, 2), np.uint8), (3, 3), CPU)
-    except (KeyError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+    except _NO_SUCH_FILTER as error:
         raise BadSetting(
             f"resample={steps.filter} is not a filter that this version of {steps.library} "
             "can resize with; use resample=PIL.Image.Resampling.BICUBIC or BILINEAR"
