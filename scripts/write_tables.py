@@ -2,7 +2,7 @@
 
 from pages import DOCS, fill_in, table
 
-from hf_fastpatch.integrations.patches import PATCHES, PILLOW, PROCESSORS
+from hf_fastpatch.integrations.patches import PATCHES, PILLOW, PROCESSORS, VLLM
 from hf_fastpatch.processors.families import FAMILIES, QWEN2_VIDEO, QWEN3_VIDEO, QWEN_IMAGES
 
 
@@ -18,6 +18,7 @@ def models_table() -> str:
 
 def patches_table() -> str:
     switches = {PROCESSORS: "`enable()`, `exec`", PILLOW: "`pillow=True`, `exec`"}
+    switches[VLLM] = "`exec`, the vLLM plugin"
     names: dict[tuple[str, str, str], dict[str, None]] = {}
     for patch in PATCHES:
         row = patch.module.partition(".")[0], patch.why, switches.get(patch.switch, patch.switch)

@@ -4,8 +4,9 @@ from ..processors.families import FAMILIES
 from .children import bequeath
 from .patching import Patch
 from .registration import register_our_names
+from .vllm.connector import register_connector
 
-PROCESSORS, PILLOW = "processors", "pillow"
+PROCESSORS, PILLOW, VLLM = "processors", "pillow", "vllm"
 _IMAGES = "transformers.image_processing_utils"
 _OLD_IMAGES = "transformers.image_processing_utils_fast"
 _VIDEOS = "transformers.video_processing_utils"
@@ -76,6 +77,11 @@ PATCHES = (
     _of_qwen_vl_utils("fetch_video", "fetch_video", "Streams frames into our kernel"),
     _of_qwen_vl_utils("process_vision_info", "vision_info", "Fetches images in parallel"),
     Patch(PILLOW, "PIL.Image", ("Image.resize",), "integrations.pillow:resize", "Resizes with our kernel"),
+    Patch(PILLOW, "PIL.PngImagePlugin", ("PngImageFile.load_prepare",), "integrations.pillow_png:load_prepare", "Decodes a plain PNG with the faster decoder"),
+
+    Patch(VLLM, "vllm.multimodal.media", ("MEDIA_CONNECTOR_REGISTRY",), register_connector, "Loads a picture without copies, and decodes a known one only if its pixels are wanted"),
+    Patch(VLLM, "vllm.multimodal.parse", ("normalize_image",), "integrations.vllm.pictures:normalize_image", "Does not copy a picture that we loaded"),
+    Patch(VLLM, "vllm.multimodal.processing.context", ("InputProcessingContext.call_hf_processor",), "integrations.vllm.calling:call_processor", "Borrows one pooled tokenizer for the whole call, and keeps `output_dtype` from widening uint8"),
 
     # datasets starts its workers with the second.
     *(Patch(PROCESSORS, f"{package}.process", ("current_process()._config",), bequeath, "Switches a spawned worker on") for package in ("multiprocessing", "multiprocess")),

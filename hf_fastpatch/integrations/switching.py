@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 
-from .patches import FULL_CALL, PATCHES, PILLOW, PROCESSORS
+from .patches import FULL_CALL, PATCHES, PILLOW, PROCESSORS, VLLM
 from .patching import apply, unpatched
 
 SUBCLASSES = "subclasses"  # it has no patches of its own, and changes what loading builds
@@ -49,7 +49,7 @@ def attach_to_call(cls: type) -> None:
 
 def attach_in_place(*, pillow: bool = False) -> AbstractContextManager[object]:
     """Put our steps on upstream's own classes, and change the type of nothing."""
-    return switch_on([PROCESSORS, *[PILLOW] * pillow])
+    return switch_on([PROCESSORS, VLLM, *[PILLOW] * pillow])
 
 
 def enable(*, pillow: bool = False) -> AbstractContextManager[object]:

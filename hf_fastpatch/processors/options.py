@@ -1,6 +1,7 @@
 """The call options that upstream does not have."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from ..sources.pillow_memory import blocks_of
 # Those that may also be set on an instance, and that a full processor passes on.
 INSTANCE_OPTIONS = ("output_dtype", "cpu_exact", "input_divisor")
 _OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# Set by a caller that wants uint8 when it turns scaling off, whatever `output_dtype` says.
+keeps_levels = ContextVar("keeps_levels", default=False)
 
 
 class Options(NamedTuple):
@@ -34,6 +37,9 @@ def take_options(processor: Any, kwargs: dict[str, Any]) -> Options:
         raise ValueError(f"output_dtype must be one of {_OUTPUT_DTYPES}, not {dtype!r}")
     if divisor is not None and not (isinstance(divisor, (int, float)) and 1 <= divisor < 2**24):
         raise ValueError(f"input_divisor must be a number from 1 up, such as 255, not {divisor!r}")
+    is_unscaled = kwargs.get("do_rescale") is False and kwargs.get("do_normalize") is False
+    if dtype and is_unscaled and not torch.compiler.is_compiling() and keeps_levels.get():
+        dtype = None
     return Options(dtype, bool(cpu_exact), divisor, kwargs.pop("out", None))
 
 

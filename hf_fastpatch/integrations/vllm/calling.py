@@ -1,0 +1,53 @@
+"""Our step before vLLM calls a processor."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+from ...attaching import Step
+from ...processors import compat
+from ...processors.guards.overrides import is_foreign
+from ...processors.options import keeps_levels
+from ...report.switches import is_off
+from ..patching import cannot_attach
+
+
+@lru_cache(maxsize=16)
+def _lender(tokenizer_class: type) -> Step | None:
+    """What lends a tokenizer from vLLM's pool, if this class is the front of one."""
+    call = vars(tokenizer_class).get("__call__")
+    if not getattr(call, "__module__", "").startswith("vllm."):
+        return None
+    try:
+        return inspect.getclosurevars(call).nonlocals["_borrow_from_pool"]  # type: ignore[arg-type]
+    except (KeyError, TypeError) as error:
+        cannot_attach("vLLM's pool of tokenizers", error)
+        return None
+
+
+@contextmanager
+def _with_one_tokenizer(processor: Any) -> Iterator[Any]:
+    """Our text step has to read a call's padding from the very tokenizer that made the call."""
+    own = vars(processor) if isinstance(processor, compat.ProcessorMixin) else {}
+    tokenizer_class: type = type(own.get("tokenizer"))
+    if is_off() or not (lend := _lender(tokenizer_class)) or is_foreign(processor.__call__):
+        yield processor
+        return
+    with lend() as tokenizer:
+        before = {**own, "tokenizer": tokenizer}
+        yield (copy := compat.bare(type(processor), **before))
+    # A few classes keep something of a call.
+    own.update({k: v for k, v in vars(copy).items() if k not in before or v is not before[k]})
+
+
+def call_processor(upstream: Step, context: object, /, *args: Any, **kwargs: Any) -> Any:
+    token = keeps_levels.set(True)
+    try:
+        if not args:
+            return upstream(context, **kwargs)
+        with _with_one_tokenizer(args[0]) as processor:
+            return upstream(context, processor, *args[1:], **kwargs)
+    finally:
+        keeps_levels.reset(token)

@@ -1,0 +1,291 @@
+"""Our steps in vLLM, against a stand-in with its names. `scripts/real_tools` runs the real one."""
+
+import io
+import pickle
+import subprocess
+import sys
+import tomllib
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image, ImageFile, ImageOps
+from transformers import AutoProcessor
+
+from hf_fastpatch import disable
+from hf_fastpatch.integrations.switching import attach_in_place
+from hf_fastpatch.integrations.vllm import seen
+from hf_fastpatch.processors.text import calling as text
+from hf_fastpatch.rebinding import rebound
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (60, 90, 4), np.uint8)
+RGBA = Image.fromarray(PIXELS)
+RGB = RGBA.convert("RGB")
+
+
+@dataclass
+class Loaded:
+    media: object
+    original_bytes: bytes
+    io_config: object = None
+
+
+def normalize_image(image):
+    try:
+        return ImageOps.exif_transpose(image)
+    except Exception:
+        return image
+
+
+class Loader:
+    def __init__(self, image_mode="RGB", background="white", decoded_budget=None):
+        self.image_mode, self.background = image_mode, background
+        self.decoded_budget = decoded_budget
+
+    def _convert_image_mode(self, image):
+        if self.image_mode is None:
+            return image
+        if not image.has_transparency_data:
+            return image if image.mode == "RGB" else image.convert("RGB")
+        canvas, clear = Image.new("RGB", image.size, self.background), image.convert("RGBA")
+        canvas.paste(clear, mask=clear.getchannel("A"))
+        return canvas
+
+    def load_bytes(self, data):
+        try:
+            image = Image.open(io.BytesIO(data))
+            if self.decoded_budget is not None:
+                self.decoded_budget(image.size)
+            (image := normalize_image(image)).load()
+        except OSError as error:
+            raise ValueError("bad picture") from error
+        final = self._convert_image_mode(image)
+        return Loaded(final, data, None if final is image else {"on": self.background})
+
+
+class Connector:
+    def _image_io(self, **settings):
+        return Loader(**settings)
+
+
+class Context:
+    def call_hf_processor(self, processor, data, kwargs):
+        return processor(**data, **kwargs)
+
+
+@pytest.fixture
+def vllm(monkeypatch):
+    classes = {"http": Connector}
+    registry = SimpleNamespace(
+        name2class=classes, register=lambda name: lambda cls: classes.update({name: cls})
+    )
+    media = SimpleNamespace(
+        MEDIA_CONNECTOR_REGISTRY=registry,
+        MediaConnector=Connector,
+        ImageMediaIO=Loader,
+        MediaWithBytes=Loaded,
+    )
+    parse = SimpleNamespace(normalize_image=normalize_image)
+    context = SimpleNamespace(InputProcessingContext=Context)
+    for name, module in {"media": media, "parse": parse, "processing.context": context}.items():
+        monkeypatch.setitem(sys.modules, f"vllm.multimodal.{name}", module)
+
+    def load(data, **settings):
+        return classes["http"]()._image_io(**settings).load_bytes(data)
+
+    return SimpleNamespace(classes=classes, media=media, parse=parse, load=load)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The JPEGs that have been decoded."""
+    images, load = [], ImageFile.ImageFile.load
+
+    def counted(image):
+        images.extend([image] * bool(image.tile))
+        return load(image)
+
+    monkeypatch.setattr(ImageFile.ImageFile, "load", counted)
+    return images
+
+
+def encoded(image, kind, orientation=None, **options):
+    if orientation is not None:
+        options["exif"] = Image.Exif()
+        options["exif"][ExifTags.Base.Orientation] = orientation
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def facts(loaded):
+    image = loaded.media
+    header = image.mode, image.size, dict(image.info), dict(image.getexif()), loaded.io_config
+    return header, image.tobytes(), image.getpalette(), type(image), loaded.original_bytes
+
+
+JPEG = encoded(RGB, "JPEG")
+ALMOST_OPAQUE = RGB.convert("RGBA")
+ALMOST_OPAQUE.putpixel((89, 59), (0, 0, 0, 254))
+FILES = {
+    "jpeg": JPEG,
+    "turned": encoded(RGB, "JPEG", 6),
+    "no such orientation": encoded(RGB, "JPEG", 9),
+    "turned png": encoded(RGB, "PNG", 8),
+    "cmyk": encoded(RGB.convert("CMYK"), "JPEG"),
+    "opaque": encoded(RGB.convert("RGBA"), "PNG", dpi=(72, 72)),
+    "almost opaque": encoded(ALMOST_OPAQUE, "PNG"),
+    "clear": encoded(RGBA, "PNG"),
+    "palette": encoded(RGB.convert("P"), "PNG"),
+    "gif": encoded(RGB, "GIF"),
+    "tiff": encoded(RGB, "TIFF", 6),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_gives_the_same_picture_every_time(vllm, name):
+    settings = [{}, {"background": "red"}, {"image_mode": None}]
+    expected = [facts(vllm.load(FILES[name], **each)) for each in settings]
+    attach_in_place(pillow=True)
+    assert vllm.classes["http"] is not Connector
+    for _ in range(3):
+        assert [facts(vllm.load(FILES[name], **each)) for each in settings] == expected
+
+
+@pytest.mark.parametrize("data", [JPEG[:-300], FILES["clear"][:-300], b"text"], ids=len)
+def test_a_bad_file_fails_in_the_loader_every_time(vllm, data):
+    attach_in_place(pillow=True)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="bad picture"):
+            vllm.load(data)
+
+
+def test_a_known_file_waits_until_its_pixels_are_wanted(vllm, decoded):
+    attach_in_place()
+    charges = []
+    first, second = (vllm.load(JPEG, decoded_budget=charges.append).media for _ in range(2))
+    assert (second.size, dict(second.getexif()), len(decoded)) == (RGB.size, {}, 1)
+    assert (second.tobytes(), len(decoded), charges) == (first.tobytes(), 2, [RGB.size] * 2)
+    vllm.load(JPEG)  # waiting did not pay
+    assert len(decoded) == 3
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        deepcopy,
+        lambda image: pickle.loads(pickle.dumps(image)),
+        lambda image: Image.fromarray(np.asarray(image)),
+        lambda image: image._new(image.im),
+    ],
+)
+def test_a_waiting_picture_serves_as_a_plain_one(vllm, use):
+    attach_in_place()
+    first, second = vllm.load(JPEG).media, use(vllm.load(JPEG).media)
+    assert type(second) is Image.Image and second.tobytes() == first.tobytes()
+
+
+def test_limits_hold_for_a_known_file(vllm):
+    def refuse(_):
+        raise ValueError("too large")
+
+    attach_in_place()
+    vllm.load(JPEG)
+    with pytest.raises(ValueError, match="too large"):
+        vllm.load(JPEG, decoded_budget=refuse)
+
+
+def test_only_a_callers_own_picture_is_copied(vllm):
+    attach_in_place()
+    loaded = vllm.load(JPEG).media
+    assert vllm.parse.normalize_image(loaded).im is loaded.im
+    assert vllm.parse.normalize_image(RGB).im is not RGB.im
+
+
+def test_what_is_remembered_is_bounded(monkeypatch):
+    monkeypatch.setattr(seen, "_MOST_BYTES", 700)
+    known = seen.Seen()
+    for key in (b"a", b"b", b"a", b"c"):
+        known.get(key) or known.add(key, key)
+    known.add(b"large", bytes(1 << 20))
+    assert [known.get(key) for key in (b"a", b"b", b"c", b"large")] == [b"a", None, b"c", None]
+
+
+def test_a_users_connector_wins(vllm):
+    vllm.classes["http"] = theirs = type("Theirs", (Connector,), {})
+    attach_in_place()
+    assert vllm.classes["http"] is theirs and type(theirs()._image_io()) is Loader
+
+
+def test_switched_off_it_is_vllms_own_loader(vllm, monkeypatch):
+    attach_in_place()
+    monkeypatch.setenv("HF_FASTPATCH_OFF", "1")
+    assert type(vllm.classes["http"]()._image_io()) is Loader
+    disable()
+    assert vllm.classes["http"] is Connector
+
+
+@pytest.mark.parametrize("change", ["name", "parameters", "steps"])
+def test_a_later_vllm_runs_its_own_code(vllm, monkeypatch, change):
+    if change == "name":
+        del vllm.media.ImageMediaIO, vllm.parse.normalize_image
+    else:
+        later = (lambda self, data: None) if change == "steps" else (lambda self, data, more: None)
+        monkeypatch.setattr(Loader, "load_bytes", later)
+    with pytest.warns(UserWarning, match="cannot attach to vllm") as warnings:
+        attach_in_place()
+    assert len(warnings) == 1 and vllm.classes["http"] is Connector
+
+
+@pytest.mark.parametrize(("scales", "dtype"), [(False, torch.uint8), (True, torch.bfloat16)])
+def test_a_type_option_does_not_widen_uint8(vllm, checkpoints, scales, dtype):
+    attach_in_place()
+    processor = AutoProcessor.from_pretrained(checkpoints["qwen3_vl"], output_dtype="bfloat16")
+    data = {"images": [RGB], "text": processor.image_token}
+    kwargs = {"do_rescale": scales, "do_normalize": scales, "return_tensors": "pt"}
+    assert Context().call_hf_processor(processor, data, kwargs)["pixel_values"].dtype == dtype
+    assert processor(**data, **kwargs)["pixel_values"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "padding", [{}, {"padding": True}, {"padding": "max_length", "max_length": 400}]
+)
+def test_a_pooled_tokenizer_is_given_short_runs(vllm, checkpoints, monkeypatch, padding):
+    processor = AutoProcessor.from_pretrained(checkpoints["qwen3_vl"])
+    pooled, lent = deepcopy(processor.tokenizer), []
+
+    @contextmanager
+    def _borrow_from_pool():
+        lent.append(pooled)
+        yield pooled
+
+    def call(_, *args, **kwargs):
+        with _borrow_from_pool() as tokenizer:
+            return tokenizer(*args, **kwargs)
+
+    call = rebound(call, __name__="vllm.tokenizers.hf")
+    processor.tokenizer.__class__ = type("Pool", (type(pooled),), {"__call__": call})
+    data = {"images": [RGB, RGB.resize((300, 300))], "text": [processor.image_token] * 2}
+    expected = Context().call_hf_processor(processor, data, padding)["input_ids"]
+    attach_in_place()
+    counts, shortened = [], text.shortened
+    monkeypatch.setattr(text, "shortened", lambda *args: counts.append(1) or shortened(*args))
+    for _ in range(2):
+        assert Context().call_hf_processor(processor, data, padding)["input_ids"] == expected
+    assert (len(counts), len(lent)) == (4, 3)
+
+
+def test_the_plugin_is_not_a_general_one_and_imports_nothing():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert [*project["entry-points"]] == ["vllm.platform_plugins"]
+    code = (
+        "import os, pkgutil, sys; os.environ['HF_FASTPATCH_VLLM'] = '1';"
+        "assert pkgutil.resolve_name(sys.argv[1])() is None;"
+        "assert not {'torch', 'transformers', 'vllm', 'PIL'} & sys.modules.keys()"
+    )
+    entry = project["entry-points"]["vllm.platform_plugins"]["hf_fastpatch"]
+    assert subprocess.run([sys.executable, "-c", code, entry]).returncode == 0
