@@ -17,7 +17,6 @@ import subprocess
 import sys
 import sysconfig
 import time
-import tomllib
 import venv
 from collections import defaultdict
 from importlib import metadata
@@ -35,6 +34,7 @@ import hf_fastpatch
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 COUNTS = {"photo": 12, "video": 6}
+TIMED = "time of a "  # starts the topic under which a script records its own timings
 WARM_UP = 2  # samples of each medium that are not timed
 QUIET = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -45,9 +45,13 @@ QUIET = {
     "HF_HUB_DISABLE_UPDATE_CHECK": "1",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
+    "OTEL_SDK_DISABLED": "true",
     "RAY_USAGE_STATS_ENABLED": "0",
     "UNSLOTH_ZOO_DISABLE_GPU_INIT": "1",
     "USE_HF": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # else it opens a socket to find its own address
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_TARGET_DEVICE": "cpu",
     "WANDB_MODE": "disabled",
 }
 
@@ -92,7 +96,7 @@ def install(folder: Path, tool: Tool) -> Path:
     for name, target in borrowed.items():
         (links / name).symlink_to(target)
     Path(paths["purelib"], "borrowed.pth").write_text(str(links))
-    ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    ours = [need for need in metadata.requires("hf-fastpatch") or [] if "extra ==" not in need]
     pip = [f"{paths['scripts']}/python", "-m", "pip", "install", "-q", "--no-compile"]
     pip.append("--no-warn-conflicts")  # a tool that is installed alone lacks much
     subprocess.run(
@@ -127,7 +131,8 @@ def observe(
     (folder / "probe").mkdir(parents=True)
     shutil.copy(HERE / "probe.py", folder / "probe" / "sitecustomize.py")
     variables = os.environ | QUIET | {"PROBE_TOOL": tool, "PROBE_LOG": str(folder / "probe.jsonl")}
-    variables |= dict.fromkeys(["HF_HOME", "MODELSCOPE_CACHE"], str(folder / "cache"))
+    caches = "HF_HOME", "MODELSCOPE_CACHE", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"
+    variables |= dict.fromkeys(caches, str(folder / "cache"))
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # else every run compiles the tool anew
     for name, first in (("PATH", programs), ("PYTHONPATH", folder / "probe")):
         variables[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
@@ -171,10 +176,12 @@ def main() -> int:
             route: observe(tool, programs, checkpoint, samples, work / "runs" / tool / route, route)
             for route in ("plain", *TOOLS[tool].routes)
         }
-        for medium in COUNTS if TOOLS[tool].feeds_a_model else ():
+        own_timings = [topic for topic in runs["plain"] if topic.startswith(TIMED)]
+        for medium in COUNTS if TOOLS[tool].feeds_a_model else own_timings:
             before, after = (statistics.median(run.pop(medium)[WARM_UP:]) for run in runs.values())
             times = f"{before * 1e3:.0f} to {after * 1e3:.0f} ms of CPU time"
-            print(f"{tool}: a {medium} goes from {times}; {1 - after / before:.0%} removed")
+            sample = medium.removeprefix(TIMED)
+            print(f"{tool}: a {sample} goes from {times}; {1 - after / before:.0%} removed")
         plain = runs.pop("plain")
         for route, fast in runs.items():
             for topic in sorted(plain.keys() | fast.keys()):

@@ -174,6 +174,15 @@ class Tool(NamedTuple):
     feeds_a_model: bool = True  # with every sample, which is timed
 
 
+_VLLM_NEEDS = """
+    aiohttp anthropic blake3 cachetools cbor2 cloudpickle compressed-tensors==0.20.1
+    depyf==0.20.0 einops fastapi[standard]<0.137 ijson jsonschema lark==1.2.2 llguidance<1.8
+    mcp<3 meteorjson<4 mistral_common[image] model-hosting-container-standards<1 msgspec
+    numba==0.65.0 openai opencv-python-headless opentelemetry-exporter-otlp opentelemetry-sdk
+    opentelemetry-semantic-conventions-ai oss-harmony outlines_core==0.2.14 partial-json-parser
+    prometheus-fastapi-instrumentator psutil py-cpuinfo pybase64 python-json-logger pyzmq
+    requests sentencepiece setproctitle tiktoken transformers==5.27.1 watchfiles xgrammar==0.2.9
+"""  # without the libraries for GPUs
 TOOLS = {
     "llama-factory": Tool(llama_factory, "qwen3_vl", ["llamafactory==0.9.5"]),
     "ms-swift": Tool(ms_swift, "qwen3_vl", ["ms-swift==4.6.0", "qwen-vl-utils==0.0.14"]),
@@ -186,6 +195,19 @@ TOOLS = {
         ["transformers==5.27.1", "datasets==5.2.0", "psutil", "requests"],
         alone="unsloth-zoo==2026.12.13",
         routes=("exec", "enable"),
+        feeds_a_model=False,
+    ),
+    "trl": Tool(
+        partial(_script, "trl_batches.py"),
+        "qwen3_vl",
+        ["trl==1.21.0", "transformers==5.27.1", "datasets==5.2.0"],
+        feeds_a_model=False,
+    ),
+    "vllm": Tool(
+        partial(_script, "vllm_requests.py"),
+        "qwen3_vl",
+        _VLLM_NEEDS.split(),
+        alone="vllm==0.36.0",
         feeds_a_model=False,
     ),
     "sglang": Tool(

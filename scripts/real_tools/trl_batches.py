@@ -1,0 +1,45 @@
+"""TRL's collator on a Parquet dataset. Arguments: the route, the checkpoint, the photos."""
+
+import sys
+import time
+from pathlib import Path
+
+import datasets
+from made_pictures import encoded, screenshot
+from probe import digests, record
+from transformers import AutoProcessor
+from trl.trainer import sft_trainer  # type: ignore[import-not-found]
+
+import hf_fastpatch
+
+MESSAGES = [{"role": "user", "content": "What is this?"}, {"role": "assistant", "content": "This."}]
+
+
+def stored(files: list[bytes], path: str) -> datasets.Dataset:
+    rows = [{"messages": MESSAGES, "images": [{"bytes": file, "path": None}]} for file in files]
+    images = datasets.List(datasets.Image())
+    datasets.Dataset.from_list(rows).cast_column("images", images).to_parquet(path)
+    return datasets.Dataset.from_parquet(path)
+
+
+def main(route: str, checkpoint: str, *names: str) -> None:
+    processor = AutoProcessor.from_pretrained(checkpoint)
+    collate = sft_trainer.DataCollatorForVisionLanguageModeling(processor)
+    files = {
+        "photo": [Path(name).read_bytes() for name in names],
+        "screenshot": [encoded(screenshot(Path(name)), "PNG") for name in names],
+    }
+    for kind in files:
+        dataset = stored(files[kind], f"{kind}.parquet")
+        for index in range(len(dataset)):
+            start = time.process_time()
+            batch = collate([dataset[index]])
+            record(f"time of a {kind}", time.process_time() - start)
+            record("inputs", dict(digests(batch)))
+    engines = {row.engine for row in hf_fastpatch.stats() if "Processor" in row.route}
+    if engines != (set() if route == "plain" else {"native"}):
+        sys.exit(f"unexpected engines:\n{hf_fastpatch.stats()}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
