@@ -53,7 +53,8 @@ def row_of(cls: type) -> tuple[Family, str] | None:
 
 def backend_of(upstream: type) -> Any:
     """The class whose `resize` is the plain one. A model's class may wrap that in its size rule."""
-    return next(base for base in reversed(upstream.__mro__) if "resize" in vars(base))
+    owners = (base for base in reversed(upstream.__mro__) if "resize" in vars(base))
+    return next(owners, upstream.__mro__[1])
 
 
 def uses_pillow(upstream: type) -> bool:
