@@ -8,7 +8,7 @@ from glob import glob
 
 from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import FileError
+from setuptools.errors import CCompilerError, ExecError, FileError, PlatformError
 
 # Contraction stays off because a fused multiply-add rounds differently from upstream's steps.
 if sys.platform == "win32":
@@ -33,14 +33,44 @@ if "musl" not in (sysconfig.get_config_var("HOST_GNU_TYPE") or ""):
 LIMITED_API = not sysconfig.get_config_var("Py_GIL_DISABLED")  # free-threaded Python has none
 
 
-class BuildHereToo(build_ext):
-    """Python that is started in a clone imports the clone, so that needs the core as well."""
+NO_CORE = """
+hf_fastpatch: THE C++ CORE DID NOT COMPILE ({error}).
+hf_fastpatch: This build is pure Python. It gives the same results, several times more slowly.
+hf_fastpatch: Install a C++17 compiler and Python's headers, and build it again.
+"""
+
+
+class BuildCore(build_ext):
+    def build_extensions(self) -> None:
+        # Python's own flags may name folders of this machine, and the core needs no library there.
+        for name in ("linker_so", "linker_so_cxx"):
+            if words := getattr(self.compiler, name, None):
+                setattr(self.compiler, name, [word for word in words if "-rpath" not in word])
+        super().build_extensions()
 
     def run(self) -> None:
-        super().run()
+        try:
+            super().run()
+        except (CCompilerError, ExecError, PlatformError) as error:
+            if "CIBUILDWHEEL" in os.environ:  # a released wheel needs its core
+                raise
+            self._go_without(error)
+            return
+        # Python that is started in a clone imports the clone, so that needs the core as well.
         if not self.inplace:
             with suppress(FileError):  # the source tree may be read-only
                 self.copy_extensions_to_source()
+
+    def _go_without(self, error: Exception) -> None:
+        """The portable engine serves, and the wheel is named for any platform."""
+        print(NO_CORE.format(error=error), file=sys.stderr)
+        with suppress(OSError), open("/dev/tty", "w") as terminal:  # pip hides a build's output
+            terminal.write(NO_CORE.format(error=error))
+        for earlier in glob(os.path.join(self.build_lib, "hf_fastpatch", "_core*.so")):
+            os.remove(earlier)
+        self.distribution.ext_modules = self.extensions = []
+        if wheel := self.distribution.get_command_obj("bdist_wheel", create=False):
+            wheel.root_is_pure = True
 
 
 setup(
@@ -58,10 +88,8 @@ setup(
             define_macros=[("Py_LIMITED_API", "0x030B0000")] if LIMITED_API else [],
             extra_compile_args=FLAGS,
             py_limited_api=LIMITED_API,
-            # Without a compiler the portable engine serves, but a released wheel needs its core.
-            optional="CIBUILDWHEEL" not in os.environ,
         )
     ],
-    cmdclass={"build_ext": BuildHereToo},
+    cmdclass={"build_ext": BuildCore},
     options={"bdist_wheel": {"py_limited_api": "cp311"}} if LIMITED_API else {},
 )

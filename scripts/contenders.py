@@ -1,16 +1,13 @@
 """The ways of doing a workload that the benchmark compares."""
 
 import os
-import sys
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoImageProcessor
-from workloads import WORKLOADS, Workload
+from workloads import WORKLOADS
 
 import hf_fastpatch
 from hf_fastpatch.engines.native import core
@@ -62,16 +59,6 @@ def _on_one_thread(call: Contender) -> Contender:
     return alone
 
 
-def _export_without_package(workload: Workload) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        hf_fastpatch.export("qwen3-vl", folder)
-        sys.modules["hf_fastpatch"] = None  # type: ignore[assignment]
-        cls = type(AutoImageProcessor.from_pretrained(folder, trust_remote_code=True))
-        sys.modules["hf_fastpatch"] = hf_fastpatch
-    assert not issubclass(cls, hf_fastpatch.FastPatchImageProcessor)
-    return workload.build(cls)
-
-
 def floor(inputs: list[Any], output_bytes: int) -> Contender:
     """One read of the input's bytes, and one fill of an output."""
     sizes = (4 * i.width * i.height if isinstance(i, Image.Image) else i.nbytes for i in inputs)
@@ -100,7 +87,6 @@ def _other_ways(name: str, processor: Any, inputs: list[Any]) -> dict[str, Conte
     workload = WORKLOADS[name]
     pillow_based = workload.build(hf_fastpatch.FastPatchImageProcessorPil._upstream)
     found = {
-        "A Hub export without the package": calling(name, _export_without_package(workload)),
         "Upstream's Pillow-based processor": calling(name, pillow_based),
         **_resizers(hf_fastpatch.explain(processor, inputs)[0].resized),
     }

@@ -3,7 +3,7 @@
 from pages import DOCS, fill_in, table
 
 from hf_fastpatch.integrations.patches import PATCHES, PILLOW, PROCESSORS, VLLM
-from hf_fastpatch.processors.families import FAMILIES, QWEN2_VIDEO, QWEN3_VIDEO, QWEN_IMAGES
+from hf_fastpatch.processors.families import FAMILIES
 
 
 def models_table() -> str:
@@ -11,9 +11,8 @@ def models_table() -> str:
     for title in dict.fromkeys(family.title for family in FAMILIES):
         families = [family for family in FAMILIES if family.title == title]
         names = {family.is_video: f"`{family.name}`" for family in families}
-        exported = families[0] in (QWEN_IMAGES, QWEN2_VIDEO, QWEN3_VIDEO)
-        rows.append([title, names.get(False, ""), names.get(True, ""), "Yes" if exported else "No"])
-    return table(["Models", "Image processor", "Video processor", "`export`"], rows)
+        rows.append([title, names.get(False, ""), names.get(True, "")])
+    return table(["Models", "Image processor", "Video processor"], rows)
 
 
 def patches_table() -> str:

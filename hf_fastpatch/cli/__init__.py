@@ -74,6 +74,15 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--in-place", action="store_true", help="add to SOURCE's folder instead")
     export.add_argument("--push", metavar="REPO_ID", help="also upload it")
     export.add_argument("--public", action="store_true", help="create the repository as public")
+    export.add_argument("--source-only", action="store_true", help="leave the compiled core out")
+    export.add_argument(
+        "--wheel",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="carry this wheel's core too",
+    )
     return parser
 
 

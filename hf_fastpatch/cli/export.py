@@ -2,6 +2,8 @@
 
 import argparse
 
+from .. import __version__
+from ..hub.carrying import PACKAGE, platforms_in
 from ..hub.exporting import export
 from .common import say
 
@@ -21,6 +23,14 @@ def main(args: argparse.Namespace) -> int:
         private=not args.public,
         min_pixels=args.min_pixels,
         max_pixels=args.max_pixels,
+        source_only=args.source_only,
+        wheels=args.wheel,
     )
     say(f"Exported to {dest}" + (f", and pushed to {args.push}" if args.push else ""))
+    if platforms := platforms_in({PACKAGE: (dest / PACKAGE).read_bytes()}):
+        say(
+            f"It holds compiled code, for {', '.join(platforms)}. To compare that, build "
+            f"hf_fastpatch {__version__} from its source with the same compiler, and export again: "
+            f"{PACKAGE} comes out the same. --source-only leaves the compiled code out."
+        )
     return 0

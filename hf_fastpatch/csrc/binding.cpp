@@ -6,10 +6,18 @@
 #include <cstring>
 #include <deque>
 #include <memory>
+#include <new>
 #include <stdexcept>
 #include <string>
 
 #include "driver.h"
+
+#if defined(_GLIBCXX_RELEASE) && _GLIBCXX_RELEASE >= 11
+// The one function that the core would need of a libstdc++ newer than manylinux_2_28 has.
+namespace std {
+void __throw_bad_array_new_length() { throw bad_array_new_length(); }
+}  // namespace std
+#endif
 
 namespace fastpatch {
 namespace {

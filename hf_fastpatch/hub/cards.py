@@ -8,6 +8,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData, metadata_load
 
+from .. import __version__
 from .checkpoints import pixel_budget
 from .presets import PRESETS
 
@@ -28,6 +29,8 @@ def _text(name: str) -> str:
 
 
 def _family(settings: dict[str, Any], model_type: str) -> str:
+    if "Qwen2VL" not in settings["image_processor_type"]:
+        return "other"
     if settings["patch_size"] == 16:
         is_alpamayo = pixel_budget(settings) == pixel_budget(PRESETS["alpamayo"].image)
         return "alpamayo" if is_alpamayo else "qwen3-vl"
@@ -61,17 +64,29 @@ def card_for(
     metadata: dict[str, Any],
     repo_id: str | None,
     has_tokenizer: bool,
+    platforms: list[str],
 ) -> str:
     family = _family(settings, model_type)
-    tags = ["image-processor", _TAG, family.replace("-", "_").replace(".", "_")]
+    tags = ["image-processor", _TAG]
+    tags += [] if family == "other" else [family.replace("-", "_").replace(".", "_")]
     header = ModelCardData(library_name="transformers", tags=tags, **metadata).to_yaml()
-    numbers = dict(zip(("min_pixels", "max_pixels"), pixel_budget(settings), strict=True))
-    numbers["patch_size"] = settings["patch_size"]
-    example = _text("example-chat" if has_tokenizer else "example-image").strip()
+    fewest, most = pixel_budget(settings)
+    has_budget = fewest and most and most > 4096  # some classes have lengths under the same names
+    parts = {
+        "$example": _text("example-chat" if has_tokenizer else "example-image").strip(),
+        "$code": _text("compiled" if platforms else "source-only").strip(),
+        "$budget": f"Images are resized to between {fewest:,.0f} and {most:,.0f} pixels."
+        if has_budget
+        else "",
+    }
+    text = f"{_text(family)}\n{_text('usage')}"
+    for mark, part in parts.items():
+        text = text.replace(mark, part)
     base_model = metadata.get("base_model")
-    body = Template(f"{_text(family)}\n{_text('usage')}".replace("$example", example)).substitute(
-        {name: f"{number:,.0f}" for name, number in numbers.items()},
+    body = Template(text).substitute(
         repo_id=repo_id or "path/to/this/folder",
         origin=f"`{base_model}`" if isinstance(base_model, str) else "the source checkpoint",
+        platforms=", ".join(f"`{name}`" for name in platforms),
+        version=__version__,
     )
     return f"---\n{header}\n---\n\n{body}"

@@ -4,6 +4,7 @@ import copy
 import json
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id
 
 from .cards import card_for, inherited
+from .carrying import LOADER, PACKAGE, Files, code_files, platforms_in
 from .checkpoints import Checkpoint, budget_settings, pixel_budget, settings_of, source_kind
 from .export_check import check_export
 from .presets import PRESETS
@@ -26,10 +28,11 @@ from .processor_files import (
     processor_files,
     read_configs,
 )
-from .publishing import CODE, MODULE, auto_map, covers, write_code
+from .publishing import MODULE, auto_map, covers
 
 # With images pointed at remote code, video would follow, so its own config has to be there first.
 _CONFIGS = VIDEO_CONFIG, IMAGE_CONFIG, NESTED_CONFIG
+_EARLIER_CODE = "portable.py"  # of the exports of 0.1.0 and 0.2.0
 _PROCESSOR_AUTO_CLASSES = ("AutoImageProcessor", "AutoVideoProcessor", "AutoProcessor")
 
 
@@ -60,7 +63,7 @@ def _point_at_our_code(configs: Configs, image: Any, video: Any, new_budget: boo
         config.update(budget_settings(*pixel_budget(settings_of(image))))
 
 
-def _write(folder: Path, files: dict[str, Path], configs: Configs) -> None:
+def _write(folder: Path, files: dict[str, Path], configs: Configs, code: Files) -> None:
     folder.mkdir()
     for name, path in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -68,7 +71,8 @@ def _write(folder: Path, files: dict[str, Path], configs: Configs) -> None:
     for name in configs.keys() & _CONFIGS:
         if name not in files or json.loads(files[name].read_bytes()) != configs[name]:
             (folder / name).write_text(json.dumps(configs[name], indent=2) + "\n", "utf-8")
-    write_code(folder)
+    for name, content in code.items():
+        (folder / name).write_bytes(content)
 
 
 def _push(folder: Path, repo_id: str, private: bool) -> None:
@@ -76,22 +80,27 @@ def _push(folder: Path, repo_id: str, private: bool) -> None:
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
     there = set(api.list_repo_files(repo_id)) - {".gitattributes"}
     here = {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
-    if there and not CODE.keys() <= there <= here:
+    if there and not {LOADER} <= there <= {*here, _EARLIER_CODE}:
         raise ValueError(
             f"{repo_id} holds something other than an earlier export, which pushing would "
             "overwrite; push to a new repository"
         )
-    api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message="Export the processor")
+    api.upload_folder(
+        repo_id=repo_id,
+        folder_path=folder,
+        commit_message="Export the processor",
+        delete_patterns=sorted(there - here) or None,
+    )
 
 
 def _install(built: Path, folder: Path) -> None:
     """Each file is replaced whole, in an order that leaves the folder loadable at every step."""
-    for name in CODE:
+    for name in (PACKAGE, LOADER):
         if (folder / name).exists() and b"hf_fastpatch" not in (folder / name).read_bytes():
             raise FileExistsError(f"{folder / name} is not from an export; rename it first")
     partial = folder / ".hf-fastpatch-partial"
     try:
-        for name in (*CODE, *_CONFIGS):
+        for name in (PACKAGE, LOADER, *_CONFIGS):
             new, old = built / name, folder / name
             if new.exists() and not (old.exists() and old.read_bytes() == new.read_bytes()):
                 shutil.copyfile(new, partial)
@@ -100,6 +109,9 @@ def _install(built: Path, folder: Path) -> None:
                 partial.replace(old)
     finally:
         partial.unlink(missing_ok=True)
+    earlier = folder / _EARLIER_CODE
+    if earlier.exists() and b"Hub exports carry this file unchanged" in earlier.read_bytes():
+        earlier.unlink()
 
 
 def _same_repo(push: str, source: str) -> bool:
@@ -132,13 +144,19 @@ def export(
     private: bool = True,
     min_pixels: int | None = None,
     max_pixels: int | None = None,
+    source_only: bool = False,
+    wheels: Sequence[str | Path] = (),
 ) -> Path:
     """Write a processor repository to `dest`, a new or empty folder, and push it if asked.
 
     `source` is a checkpoint's folder or Hub id, or the name of a preset. It is only read, and its
     weights are left out. `private` applies to a repository that the push creates.
     With `in_place` there is no `dest`: the remote code is added to the folder `source` itself.
+
+    The export carries this package, with the compiled core for this platform and those of any
+    `wheels`. `source_only` leaves the core out.
     """
+    code = code_files(source_only, wheels)
     kind = source_kind(source, revision)
     if in_place and (kind != "folder" or dest is not None or push is not None):
         raise ValueError(
@@ -159,7 +177,7 @@ def export(
     checkpoint = Checkpoint(
         folder or source, min_pixels=min_pixels, max_pixels=max_pixels, name=str(source)
     )
-    auto_map(image := checkpoint.image)  # refuses another family
+    image = checkpoint.image
     try:
         video = checkpoint.any_video
     except (OSError, ValueError):
@@ -173,13 +191,15 @@ def export(
     dest.parent.mkdir(parents=True, exist_ok=True)
     beside = None if in_place else dest.parent
     with tempfile.TemporaryDirectory(dir=beside, prefix=".export-") as scratch:
-        _write(built := Path(scratch, "hf_fastpatch_export"), files, configs)
+        _write(built := Path(scratch, "hf_fastpatch_export"), files, configs, code)
         check_export(built, checkpoint.name, image, video, folder if has_tokenizer else None)
         if in_place:
             _install(built, dest)
             return dest
         model_type = configs.get("config.json", {}).get("model_type", str(source))
-        card = card_for(settings_of(image), model_type, metadata, push, has_tokenizer)
+        card = card_for(
+            settings_of(image), model_type, metadata, push, has_tokenizer, platforms_in(code)
+        )
         (built / CARD).write_text(card, "utf-8")
         if push:
             _push(built, push, private)

@@ -1,6 +1,5 @@
-"""The remote code, and how `export` and transformers' `register_for_auto_class` get to write it."""
+"""How a processor comes to be saved with the remote code, by `register_for_auto_class`."""
 
-import shutil
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,43 +7,28 @@ from types import ModuleType
 from typing import Any
 
 from ..processors import compat
-from ..processors.families import QWEN2_VIDEO, QWEN3_VIDEO, QWEN_IMAGES
+from ..processors.families import family_named
 
 MODULE = "fastpatch"
-_HERE = Path(__file__).parent
-# In the order of writing: the second imports the first.
-CODE = {
-    "portable.py": _HERE.parent / "engines" / "portable" / "writing.py",
-    f"{MODULE}.py": _HERE / "remote_code.py",
-}
-_REMOTE_CLASSES = {
-    QWEN_IMAGES: ("AutoImageProcessor", "FastPatchQwen2VLImageProcessorFast"),
-    QWEN2_VIDEO: ("AutoVideoProcessor", "FastPatchQwen2VLVideoProcessor"),
-    QWEN3_VIDEO: ("AutoVideoProcessor", "FastPatchQwen3VLVideoProcessor"),
-}
 _STAGED = f"{__name__}_staged"
 
 
-def covers(part: Any) -> bool:
+def covers(part: object) -> bool:
     """Whether the remote code has a class in place of this one, or of this instance's."""
-    family = getattr(part, "_family", None)
-    return family in _REMOTE_CLASSES and not compat.uses_pillow(part._upstream)
+    return hasattr(part, "_upstream")
+
+
+def remote_name(upstream: type) -> str:
+    """It holds upstream's name in every version, since tools look for that in a class's."""
+    family = family_named(upstream.__name__)
+    assert family
+    suffix = "" if family.is_video else "Pil" if compat.uses_pillow(upstream) else "Fast"
+    return f"FastPatch{family.name}{suffix}"
 
 
 def auto_map(part: Any) -> dict[str, str]:
-    if not covers(part):
-        name = (part if isinstance(part, type) else type(part)).__name__
-        raise ValueError(
-            f"there is no remote code for {name}, only for the torchvision-based processors of "
-            "Qwen-VL. Publish it as it is, and load it under hf_fastpatch.enable()."
-        )
-    auto_class, name = _REMOTE_CLASSES[part._family]
-    return {auto_class: f"{MODULE}.{name}"}
-
-
-def write_code(folder: Path) -> None:
-    for name, path in CODE.items():
-        shutil.copyfile(path, folder / name)
+    auto_class = "AutoVideoProcessor" if part._family.is_video else "AutoImageProcessor"
+    return {auto_class: f"{MODULE}.{remote_name(part._upstream)}"}
 
 
 def is_our_own(cls: type) -> bool:
@@ -67,13 +51,21 @@ def _is_published(part: Any) -> bool:
     return is_our_own(type(part)) and getattr(part, "_published", False)
 
 
+def _code() -> dict[str, bytes]:
+    from ..engines.native.core import MISSING
+    from .carrying import code_files
+
+    return code_files(source_only=bool(MISSING))
+
+
 def _prepare_to_save(part: Any) -> str:
     staged: Any = sys.modules.get(_STAGED)
     if staged is None or not Path(staged.__file__).exists():
         staged = ModuleType(_STAGED)
         staged.folder = TemporaryDirectory(prefix="hf-fastpatch-")
         staged.__file__ = str(Path(staged.folder.name, f"{MODULE}.py"))
-        write_code(Path(staged.folder.name))
+        for name, content in _code().items():
+            Path(staged.folder.name, name).write_bytes(content)
         sys.modules[_STAGED] = staged
     part.__module__ = _STAGED
     return next(iter(auto_map(part)))

@@ -16,7 +16,7 @@ _ENTRY = "Takes our options, and counts the call"
 _FUSED = "Resizes, normalises and cuts patches in one pass"
 _FILES = "Reads every form of image file"
 _LOADING = "Takes our options; under `enable()`, builds our subclass"
-_SAVING = "Leaves our options out of what is saved"
+_SAVING = "Leaves out our options, and the name of remote code that is not saved. A trusted export sets this too"
 
 
 def _row(module: str, target: str, step: str, why: str, optional: bool = False) -> Patch:
@@ -66,7 +66,7 @@ PATCHES = (
     _row(_VIDEOS, "BaseVideoProcessor.to_dict", "processors.options:to_dict", _SAVING),
     *_of_each_family(),
 
-    _row(_FULL, "ProcessorMixin.from_pretrained", "integrations.swapping:from_pretrained", "Keeps our options from the tokenizer"),
+    _row(_FULL, "ProcessorMixin.__init__", "integrations.swapping:full_init", "Gives a processor whose parts are our subclasses its steps. A trusted export sets this too"),
     FULL_CALL,
     _row(_FULL, "ProcessorMixin._merge_kwargs", "integrations.swapping:merge_kwargs", "Passes our options on to the parts, and checks the same keywords only once"),
     _row(_FULL, "ProcessorMixin.prepare_inputs_layout", "processors.full:prepare_inputs_layout", "Leaves files undecoded for the parts", True),

@@ -24,17 +24,15 @@ if TYPE_CHECKING:
 Processor = TypeVar("Processor")
 
 
-def _needs_upstreams_type() -> bool:
+def needs_upstreams_type() -> bool:
     """SGLang has a GPU kernel for upstream's exact class, and gives any other class other bits."""
     return "sglang" in sys.modules
 
 
 def _register(_: Step, processor: "ProcessorMixin", auto_class: object = None) -> None:
     """The full processor is upstream's own, so its parts are what there is to publish."""
-    images, videos = full.parts_of(processor)
-    publishing.register(images)
-    if publishing.covers(videos):
-        publishing.register(videos)
+    for part in filter(publishing.covers, full.parts_of(processor)):
+        publishing.register(part)
 
 
 def _own_attributes(processor: "ProcessorMixin") -> dict[str, object]:
@@ -91,7 +89,7 @@ def from_dict(upstream: Step, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     """Every way of loading an image or video processor ends here."""
     if state_of(cls) is None:
         return upstream(cls, *args, **kwargs)
-    if SUBCLASSES in switched_on() and not _needs_upstreams_type():
+    if SUBCLASSES in switched_on() and not needs_upstreams_type():
         try:
             cls = ours_for(cls) or cls
         except Exception as error:
@@ -103,16 +101,15 @@ def from_dict(upstream: Step, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def from_pretrained(upstream: Step, /, *args: Any, **kwargs: Any) -> Any:
-    result = upstream(*args, **kwargs)
-    parts = full.parts_of(processor := result[0] if isinstance(result, tuple) else result)
+def full_init(upstream: Step, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any) -> None:
+    upstream(processor, *args, **kwargs)
+    parts = full.parts_of(processor)
     if any(state_of(type(part)) for part in parts):
-        # The tokenizer has been given the same keywords, and would save them, or fail to.
+        # Loading gives the tokenizer the same keywords, and it would save them, or fail to.
         for name in INSTANCE_OPTIONS:
             getattr(getattr(processor, "tokenizer", None), "init_kwargs", {}).pop(name, None)
     if any(isinstance(part, FastPatchMixin) for part in parts):
         _connect(processor)
-    return result
 
 
 def swap_in(processor: Processor) -> Processor:
@@ -128,7 +125,7 @@ def swap_in(processor: Processor) -> Processor:
             f"hf_fastpatch does not support {type(processor).__name__}: it is not, and has no, "
             "image or video processor of a supported model. Nothing was changed."
         )
-    if _needs_upstreams_type():
+    if needs_upstreams_type():
         attach_in_place()
         return processor
     swaps = [(part, state) for part, state in states if not isinstance(part, FastPatchMixin)]

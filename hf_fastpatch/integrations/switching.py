@@ -8,12 +8,13 @@ from .patching import apply, unpatched
 
 SUBCLASSES = "subclasses"  # it has no patches of its own, and changes what loading builds
 _SWAPPED = "swapped"  # holds what processors with our subclasses need while nothing else is on
+_REMOTE = "remote code"
 _on: dict[str, ExitStack] = {}
 _called: set[type] = set()
 
 
 def switched_on() -> list[str]:
-    return list(_on)
+    return [switch for switch in _on if switch not in (_SWAPPED, _REMOTE)]
 
 
 def _switch_off(switch: str) -> None:
@@ -47,6 +48,15 @@ def attach_to_call(cls: type) -> None:
             return
 
 
+def attach_for_remote_code() -> None:
+    """An export holds only the parts, and the full processor is built after them."""
+    if not _on.keys() & {PROCESSORS, _REMOTE}:
+        undo = _on[_REMOTE] = ExitStack()
+        for patch in PATCHES:
+            if str(patch.step).endswith((":full_init", ":to_dict")):
+                undo.callback(apply(patch))
+
+
 def attach_in_place(*, pillow: bool = False) -> AbstractContextManager[object]:
     """Put our steps on upstream's own classes, and change the type of nothing."""
     return switch_on([PROCESSORS, VLLM, *[PILLOW] * pillow])
@@ -66,5 +76,5 @@ def enable(*, pillow: bool = False) -> AbstractContextManager[object]:
 
 def disable() -> None:
     """Undo `enable`. Processors that were loaded as our subclasses stay as they are."""
-    for switch in reversed(switched_on()):
+    for switch in reversed(list(_on)):
         _switch_off(switch)

@@ -62,8 +62,12 @@ def _init(upstream: Step, part: FastPatchMixin, /, *args: Any, **kwargs: Any) ->
 def _to_dict(upstream: Step, part: FastPatchMixin, /) -> Keywords:
     # A Hub export's classes save upstream's type name too, so that they load without trust.
     exported = type(part).__name__.startswith("FastPatch")
-    source = compat.bare(part._upstream, **vars(part)) if exported else part
-    return publishing.as_saved(part, options.to_dict(upstream, source))
+    saved = options.to_dict(
+        upstream, compat.bare(part._upstream, **vars(part)) if exported else part
+    )
+    if exported and (auto_map := vars(part).get("auto_map")):
+        saved["auto_map"] = copy.deepcopy(auto_map)
+    return publishing.as_saved(part, saved)
 
 
 class _Module(ModuleType):

@@ -44,7 +44,16 @@ def take_options(processor: Any, kwargs: dict[str, Any]) -> Options:
 
 
 def to_dict(upstream: Step, processor: object, /) -> dict[str, Any]:
-    return {k: v for k, v in upstream(processor).items() if k not in INSTANCE_OPTIONS}
+    saved = {k: v for k, v in upstream(processor).items() if k not in INSTANCE_OPTIONS}
+    # An export that was loaded without trust names remote code, which is not saved with it.
+    if "auto_map" in saved:
+        entries = saved["auto_map"].items()
+        saved["auto_map"] = {
+            k: v for k, v in entries if not str(v).startswith("fastpatch.FastPatch")
+        }
+        if entries and not saved["auto_map"]:
+            del saved["auto_map"]
+    return saved
 
 
 def divided(inputs: Any, options: Options) -> Any:

@@ -1,6 +1,5 @@
 """Exports: with the package, without it, without trust, and through a stand-in Hub."""
 
-import functools
 import itertools
 import json
 import os
@@ -20,7 +19,6 @@ from support import (
     Video2,
     Video3,
     assert_same,
-    budget,
     noise,
     ours,
     picture,
@@ -34,8 +32,10 @@ import hf_fastpatch
 from hf_fastpatch import explain, export, swap_in
 from hf_fastpatch.hub import exporting
 from hf_fastpatch.hub.presets import PRESETS
+from hf_fastpatch.integrations.switching import attach_in_place
+from hf_fastpatch.processors.compat import class_of
+from hf_fastpatch.processors.families import FAMILIES
 
-STORED = ROOT / "tests/stored/0.1.0/export"
 CALL = {
     "text": ["<|image_pad|><|image_pad|><|vision_start|><|video_pad|><|vision_end|>"],
     "images": [picture(90, 130), picture().convert("L")],
@@ -81,17 +81,10 @@ def hide_the_package(monkeypatch, request):
         with (folder / "fastpatch.py").open("a") as code:
             code.write(f"# {request.node.name}\n")
         monkeypatch.setitem(sys.modules, "hf_fastpatch", None)
+        monkeypatch.setitem(sys.modules, "hf_fastpatch.hub.remote_classes", None)
         return folder
 
     return hide
-
-
-@pytest.fixture
-def portable(tmp_path, hide_the_package):
-    """An export's image and video processors, as they load without the package."""
-    folder = hide_the_package(export("qwen2-vl", tmp_path / "export"))
-    autos = AutoImageProcessor, AutoVideoProcessor
-    return [auto.from_pretrained(folder, trust_remote_code=True) for auto in autos]
 
 
 @pytest.mark.parametrize("resaved", [False, True], ids=["published", "resaved"])
@@ -103,10 +96,6 @@ def test_trusted_untrusted_and_saved_again(checkpoint, tmp_path, resaved):
     folder = export(checkpoint, tmp_path / "export")
     assert contents(checkpoint) == before
     assert not list(folder.glob("*.safetensors"))
-    assert (
-        contents(folder)["portable.py"]
-        == (ROOT / "hf_fastpatch/engines/portable/writing.py").read_bytes()
-    )
 
     processor = assert_trusted_load_is_ours(folder, stock)
     assert {r.engine for r in explain(processor, CALL["images"], videos=CALL["videos"])} == {
@@ -124,48 +113,70 @@ def test_trusted_untrusted_and_saved_again(checkpoint, tmp_path, resaved):
     assert contents(tmp_path / "other") == {"preprocessor_config.json": plain_json.encode()}
 
 
-def test_options_are_refused_where_they_would_spoil_a_later_save(checkpoints, tmp_path):
+def test_options_while_loading_and_in_a_call(checkpoints, tmp_path):
     folder = export(checkpoints["qwen3_vl"], tmp_path / "export")
-    with pytest.raises(ValueError, match="output_dtype while loading"):
-        AutoProcessor.from_pretrained(folder, trust_remote_code=True, output_dtype="bfloat16")
-
-
-def test_without_the_package(checkpoint, tmp_path, hide_the_package, monkeypatch):
-    stock, folder = (
-        AutoProcessor.from_pretrained(checkpoint),
-        export(checkpoint, tmp_path / "export"),
+    processor = AutoProcessor.from_pretrained(
+        folder, trust_remote_code=True, output_dtype="bfloat16"
     )
-    hide_the_package(folder)
-    processor = assert_trusted_load_is_ours(folder, stock)
-    assert not isinstance(processor.image_processor, Fast)
+    assert processor(**CALL)["pixel_values"].dtype == torch.bfloat16
+    assert processor(**CALL, output_dtype="float16")["pixel_values"].dtype == torch.float16
     processor.save_pretrained(tmp_path / "again")
-    assert class_names(AutoProcessor.from_pretrained(tmp_path / "again")) == class_names(stock)
-    assert_trusted_load_is_ours(tmp_path / "again", stock)
+    assert not any(
+        b"output_dtype" in data
+        for name, data in contents(tmp_path / "again").items()
+        if name.endswith(".json")
+    )
 
-    module, calls = sys.modules[type(processor.image_processor).__module__], []
-    videos = sys.modules[type(processor.video_processor).__module__]
-    real = module.write_patches
-    for each in {module, videos}:
-        monkeypatch.setattr(each, "write_patches", lambda *args: (calls.append(1), real(*args)))
-    grid = processor(**CALL)["video_grid_thw"]
-    assert len(calls) == 2 + grid[0, 0]
 
-    for kwargs in (
-        {"do_rescale": False, "do_normalize": False},
-        {"resample": 0},
-        budget(900, 2000),
-    ):
-        images = [picture(90, 130), noise(3, 50, 60)]
-        assert_same(
-            processor.image_processor(images, **kwargs), stock.image_processor(images, **kwargs)
+@pytest.mark.parametrize("installed", [True, False])
+def test_use_fast_false_gives_pillows_bits(checkpoints, tmp_path, hide_the_package, installed):
+    folder = export(checkpoints["qwen3_vl"], tmp_path / "export")
+    if not installed:  # then nothing can be imported, and upstream's code runs
+        hide_the_package(folder)
+    for use_fast in (False, True, False):
+        stock, loaded = (
+            AutoProcessor.from_pretrained(folder, trust_remote_code=trust, use_fast=use_fast)
+            for trust in (False, True)
         )
+        assert_same(loaded(**CALL), stock(**CALL))
+        assert isinstance(loaded.image_processor, Fast if use_fast else Pil) == installed
+    assert Fast._upstream._auto_class is None
 
-    # A later transformers that no longer fits, whether it fails or silently differs.
-    for misfit in (None, lambda *args: args[-1].zero_()):
-        for each in {module, videos}:
-            monkeypatch.setattr(each, "write_patches", misfit)
-            each._fits.cache_clear()
-        assert_same(processor(**CALL), stock(**CALL))
+
+def test_in_sglang_a_trusted_load_is_upstreams_class(checkpoints, tmp_path, monkeypatch):
+    folder = export(checkpoints["qwen3_vl"], tmp_path / "export")
+    monkeypatch.setitem(sys.modules, "sglang", object())
+    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=True)
+    assert type(processor.image_processor) is Fast._upstream
+
+
+@pytest.mark.parametrize("present", ["exec", "enable", "swap_in", "a trusted load"])
+def test_an_untrusted_load_is_saved_as_a_plain_checkpoint(checkpoints, tmp_path, present):
+    folder = export(checkpoints["qwen3_vl"], tmp_path / "export")
+    {"exec": attach_in_place, "enable": hf_fastpatch.enable}.get(present, bool)()
+    if present == "a trusted load":
+        AutoProcessor.from_pretrained(folder, trust_remote_code=True)
+    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    (swap_in(processor) if present == "swap_in" else processor).save_pretrained(tmp_path / "again")
+    hf_fastpatch.disable()
+    again = AutoProcessor.from_pretrained(tmp_path / "again", trust_remote_code=True)
+    assert type(again.image_processor) is Fast._upstream
+
+
+@pytest.mark.parametrize(
+    "family", [f for f in FAMILIES if not f.is_video and class_of(f)], ids=lambda f: f.name
+)
+def test_every_family(family, tmp_path):
+    (stock := class_of(family)()).save_pretrained(tmp_path / "source")
+    folder = export(tmp_path / "source", tmp_path / "export")
+    loaded = AutoImageProcessor.from_pretrained(folder, trust_remote_code=True, use_fast=True)
+    assert type(loaded).__name__.startswith(f"FastPatch{family.name}")
+    assert_same(loaded(picture(90, 130)), stock(picture(90, 130)))
+    assert (
+        sys.modules[type(loaded).__module__].BatchFeature
+        is sys.modules[type(stock).__module__].BatchFeature
+    )
+    assert "$" not in (folder / "README.md").read_text()
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -179,7 +190,7 @@ def test_presets_and_their_cards(tmp_path, preset):
 
 def test_a_pixel_budget_and_no_local_path_in_the_card(checkpoint, tmp_path):
     folder = export(checkpoint, tmp_path, min_pixels=4000, max_pixels=9000)
-    assert "| 4,000 | 9,000 |" in (card := (folder / "README.md").read_text())
+    assert "between 4,000 and 9,000 pixels" in (card := (folder / "README.md").read_text())
     assert checkpoint not in card
     processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=True)
     height, width = explain(processor, picture(500, 500))[0].resized
@@ -203,7 +214,6 @@ def test_refusals_leave_everything_as_it_was(source, tmp_path):
     for changes, message in [
         ({"auto_map": {"AutoImageProcessor": "mine.Mine"}}, "remote code of its own"),
         ({"image_processor_type": "CLIPImageProcessor"}, "does not support"),
-        ({"image_processor_type": "Glm4vImageProcessor"}, "no remote code for Glm4v"),
         ({"max_pixels": "20000"}, "'20000'"),
     ]:
         (source / "preprocessor_config.json").write_text(json.dumps(config | changes))
@@ -249,7 +259,7 @@ def test_in_place(source, checkpoints):
     after = contents(source)
     assert {name for name in after if after[name] != before.get(name)} == {
         "fastpatch.py",
-        "portable.py",
+        "fastpatch_package.py",
         "preprocessor_config.json",
         "video_preprocessor_config.json",
     }
@@ -261,7 +271,7 @@ def test_in_place(source, checkpoints):
     assert_trusted_load_is_ours(source, stock)
     transformers.AutoModelForImageTextToText.from_pretrained(source, trust_remote_code=True)
 
-    (source / "portable.py").write_text("mine = 1")
+    (source / "fastpatch_package.py").write_text("mine = 1")
     with pytest.raises(FileExistsError, match="not from an export"):
         export(source, in_place=True)
 
@@ -298,45 +308,6 @@ def test_the_card_inherits_and_its_example_runs(source, tmp_path, monkeypatch):
         shutil.rmtree("path")
 
 
-def test_output_dtype_without_the_package(portable, tmp_path):
-    for part, cls, inputs in zip(
-        portable, (Fast, Video2), (picture(), CALL["videos"]), strict=True
-    ):
-        key, expected = next(iter(upstream(cls)(inputs).items()))
-        part.output_dtype = torch.bfloat16
-        assert_same({key: part(inputs)[key]}, {key: expected.bfloat16()})
-        assert_same({key: part(inputs, output_dtype="float16")[key]}, {key: expected.half()})
-        (saved,) = part.save_pretrained(tmp_path / "again")
-        assert "output_dtype" not in Path(saved).read_text()
-        for bad in ({"output_dtype": "int8"}, {"input_divisor": 255}):
-            with pytest.raises(ValueError, match=next(iter(bad))):
-                part(inputs, **bad)
-
-
-@pytest.mark.parametrize("depth", [None, 0, 1], ids=["instance", "export", "upstream"])
-def test_patched_steps_without_the_package(portable, monkeypatch, depth):
-    for part, cls, inputs in zip(
-        portable, (Fast, Video2), (picture(), CALL["videos"]), strict=True
-    ):
-        plain = next(iter(part(inputs).values()))
-        with monkeypatch.context() as patch:
-            step = cls._upstream.resize
-
-            @functools.wraps(step)
-            def darkened(self, *args, step=step, **kwargs):
-                return step(self, *args, **kwargs) // 2
-
-            stock = upstream(cls)
-            stock.resize = darkened.__get__(stock)
-            expected = stock(inputs)
-            if depth is None:
-                part.resize = darkened.__get__(part)
-            else:
-                patch.setattr([type(part), cls._upstream][depth], "resize", darkened)
-            assert_same(part(inputs), expected)
-            assert not torch.equal(next(iter(expected.values())), plain)
-
-
 @pytest.mark.parametrize(
     ("cls", "auto"), [(Fast, AutoImageProcessor), (Video3, AutoVideoProcessor)]
 )
@@ -351,7 +322,7 @@ def test_registering_a_class(cls, auto, tmp_path, monkeypatch):
         contents(export("qwen3-vl", tmp_path / "export")),
     )
     assert saved == contents(tmp_path / "again") and len(saved) == 3
-    assert all(saved[name] == exported[name] for name in ("fastpatch.py", "portable.py"))
+    assert all(saved[name] == exported[name] for name in ("fastpatch.py", "fastpatch_package.py"))
     for trust in (True, False):
         loaded = auto.from_pretrained(tmp_path / "saved", trust_remote_code=trust)
         assert isinstance(loaded, cls) == trust
@@ -373,17 +344,16 @@ def test_registering_a_full_processor_marks_it_alone(checkpoint, tmp_path):
     assert contents(tmp_path / "other") == contents(tmp_path / "stock")
 
 
-def test_what_has_no_remote_code_cannot_be_registered():
-    with pytest.raises(ValueError, match="no remote code"):
-        Pil.register_for_auto_class()
+def test_a_wrong_auto_class_is_refused():
     with pytest.raises(ValueError, match="not through AutoModel"):
         Fast.register_for_auto_class("AutoModel")
 
 
 @pytest.mark.parametrize("installed", [True, False])
-def test_an_export_of_the_first_release(tmp_path, hide_the_package, installed):
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_an_export_of_an_earlier_release(tmp_path, hide_the_package, installed, release):
     (folder := tmp_path / "stored").mkdir()
-    for name, content in contents(STORED).items():
+    for name, content in contents(ROOT / "tests/stored" / release / "export").items():
         (folder / name.removesuffix(".txt")).write_bytes(content)
     folders = [
         folder,
@@ -400,7 +370,8 @@ def test_an_export_of_the_first_release(tmp_path, hide_the_package, installed):
         (AutoImageProcessor, Fast, upstream(config=PRESETS["qwen3-vl"].image), picture()),
         (AutoVideoProcessor, Video3, upstream(Video3), CALL["videos"]),
     ]
-    for each in folders if installed else map(hide_the_package, folders):
+    assert not (folders[2] / "portable.py").exists()
+    for each in folders if installed else [hide_the_package(folder)]:
         for (auto, cls, stock, inputs), trust in itertools.product(parts, (True, False)):
             loaded = auto.from_pretrained(each, trust_remote_code=trust)
             assert isinstance(loaded, cls) == (trust and installed)
@@ -477,7 +448,7 @@ def test_push_and_download_with_the_real_client(checkpoints, tmp_path):
     for name in ("b", "again"):
         card = ModelCard.load(tmp_path / name / "README.md").data
         assert (card.license, card.base_model) == ("mit", "me/model")
-    for name in ("fastpatch.py", "portable.py"):
+    for name in ("fastpatch.py", "fastpatch_package.py"):
         assert (
             len({hub.repos[f"me/{repo}"][name] for repo in ("fast", "registered", "images")}) == 1
         )

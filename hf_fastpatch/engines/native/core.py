@@ -14,7 +14,7 @@ else:
         core = import_module("hf_fastpatch._core")
     except ImportError as error:
         core = None
-        MISSING = f"the C++ core is missing ({error}); reinstall with a C++ compiler"
+        MISSING = f"the C++ core is missing ({error}); build the package with a C++ compiler"
 
 INSTRUCTION_SETS = () if MISSING else core.instruction_sets()
 

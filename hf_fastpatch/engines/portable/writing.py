@@ -1,7 +1,4 @@
-"""The portable engine: torch operations only, and so exact by construction.
-
-Hub exports carry this file unchanged. It must import nothing else from hf_fastpatch.
-"""
+"""The portable engine: torch operations only, and so exact by construction."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

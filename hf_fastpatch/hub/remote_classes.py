@@ -1,0 +1,50 @@
+"""The classes of an export's `fastpatch.py`.
+
+Exports that exist already call `attribute_of`, so its name and meaning can never change.
+"""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from ..integrations.swapping import needs_upstreams_type
+from ..integrations.switching import attach_for_remote_code
+from ..processors import compat
+from ..processors.classes import ours_for
+from ..processors.families import family_named
+from .publishing import remote_name
+
+_BEGINNING = "FastPatch"
+
+
+def _from_dict(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    loader = sys.modules[cls.__module__]
+    if vars(cls).get("_is_remote"):  # and not someone's subclass
+        upstream = loader.upstream_class(cls.__name__)
+        if needs_upstreams_type() or not ours_for(upstream):
+            return upstream.from_dict(*args, **kwargs)
+        cls = _class_for(loader, upstream)
+        cls.register_for_auto_class()
+    attach_for_remote_code()
+    return cls._upstream.from_dict.__func__(cls, *args, **kwargs)
+
+
+def _class_for(loader: ModuleType, upstream: type) -> Any:
+    """Loading marks a class as remote code for good, so it has to be a subclass of our own."""
+    if (name := remote_name(upstream)) not in vars(loader):
+        body = {"__module__": loader.__name__, "_is_remote": True}
+        cls = type(name, (ours_for(upstream),), {**body, "from_dict": classmethod(_from_dict)})
+        vars(loader).setdefault(name, cls)
+    return vars(loader)[name]
+
+
+def attribute_of(loader: ModuleType, name: str) -> object:
+    """A class, or one of the names that tools look for in a class's module. None if it has none."""
+    if not name.startswith(_BEGINNING):
+        loaded = [cls for cls in vars(loader).values() if getattr(cls, "_is_remote", False)]
+        found = (getattr(sys.modules[cls._upstream.__module__], name, None) for cls in loaded)
+        return next(filter(None, found), None)
+    stem = "Qwen2VLImageProcessor" if name == "FastPatchImageProcessor" else name[len(_BEGINNING) :]
+    family = family_named(stem)
+    upstream = family and compat.class_of(family, "pillow" if name.endswith("Pil") else "torch")
+    return upstream and _class_for(loader, upstream)
