@@ -152,10 +152,12 @@ def choose(plan: Plan) -> Choice:
     layout, geometries = plan.layout, {clip.geometry for clip in plan.clips}
     if max(layout) > _LARGEST_LAYOUT_FACTOR:
         reason = f"the kernels take patch and merge sizes up to {_LARGEST_LAYOUT_FACTOR}"
+    elif layout.planar:
+        reason = 'the kernels write no planes'
     elif any(geometry.resized[1] == 1 for geometry in geometries):
         reason = "torch rounds an output of width 1 in a way of its own"
     else:
-        padded = any(resized != canvas or spare for resized, canvas, spare in geometries)
+        padded = any(g.resized != g.canvas or g.spare_rows for g in geometries)
         dtypes = plan.input_dtype, plan.output_dtype
         arithmetic = Arithmetic(plan.steps, *dtypes, plan.device, plan.cpu_exact, plan.resizes)
         return _choose_with_retries(arithmetic, None if padded or layout.channels_last else layout)

@@ -28,6 +28,7 @@ class Stored:
     blend: NDArray[np.uint8] | None = None
     divisor: float = 0  # if not 0, the picture is float32: each byte divided by this
     cpu_exact: bool = False  # on any device, the division must round as the CPU's does
+    factor: float = 0  # in place of a divisor: each byte times this, in float32
 
 
 Picture: TypeAlias = Pixels | Stored

@@ -59,6 +59,9 @@ class Layout(NamedTuple):
     merge: int
     temporal: int
     channels_last: bool = False  # a row is (y, x, channel), and not (channel, frame, y, x)
+    # There are no patches: each frame is three planes of its canvas. The other numbers are then 1,
+    # so a frame takes as many rows of three values as its canvas has pixels.
+    planar: bool = False
 
     @property
     def block(self) -> int:
@@ -70,12 +73,26 @@ class Layout(NamedTuple):
         return 3 * self.temporal * self.patch**2
 
 
+class Window(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+
+
 class Geometry(NamedTuple):
     """Where a frame's pixels go."""
 
     resized: Size
     canvas: Size  # whole blocks. To the right of the resized picture, and below it, bytes are 0
     spare_rows: int = 0  # output rows of zeros after each temporal patch
+    # For a planar layout, the part of the resized picture that is kept. It goes to the top left of
+    # the canvas, whose other values are 0.0, and not those of a byte.
+    window: Window | None = None
+
+    @property
+    def kept(self) -> Window:
+        return self.window or Window(0, 0, *self.resized)
 
 
 @dataclass(slots=True)

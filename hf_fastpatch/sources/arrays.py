@@ -44,7 +44,7 @@ def _upright_and_opaque(picture: Stored) -> Pixels:
         pixels = picture.pixels
         if isinstance(pixels, Image.Image):
             return pixels if pixels.mode == "RGB" else pixels.convert("RGB")
-        return pixels[:3] if len(pixels) == 4 and not picture.divisor else pixels
+        return pixels[:3] if len(pixels) == 4 and not (picture.divisor or picture.factor) else pixels
     parts, side_by_side, blend = view_of(picture)
     joined = np.concatenate([part.transpose(1, 2, 0) for part in parts], int(side_by_side))
     if blend is not None:
@@ -58,14 +58,18 @@ def plain(picture: Picture) -> Pixels:
     if not isinstance(picture, Stored):
         return picture
     pixels = _upright_and_opaque(picture)
-    if not picture.divisor:
+    if not (picture.divisor or picture.factor):
         return pixels
     if isinstance(pixels, torch.Tensor):
+        if picture.factor:
+            return pixels.float() * picture.factor
         if picture.cpu_exact:  # CUDA would multiply by a Python number's reciprocal
             return pixels.float() / pixels.new_full((), picture.divisor, dtype=torch.float32)
         return pixels.float() / picture.divisor
     if isinstance(pixels, Image.Image):
         pixels = np.asarray(pixels).transpose(2, 0, 1)
+    if picture.factor:
+        return pixels.astype(np.float32) * np.float32(picture.factor)
     return pixels.astype(np.float32) / np.float32(picture.divisor)
 
 

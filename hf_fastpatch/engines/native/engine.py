@@ -41,13 +41,13 @@ class NativeEngine:
         def write_task(task: Task) -> None:
             slab, pictures, part, parts = task
             pictures = pictures or load(slab)
-            resized, (height, width), _ = slab.geometry
+            resized, (height, width) = slab.geometry.resized, slab.geometry.canvas
             bands = height // layout.block
             first, stop = bands * part // parts, bands * (part + 1) // parts
             core.write_bands(
                 tuple(map(view_of, pictures)),
                 self._resize(steps, floats, pictures, resized),
-                layout,
+                layout[:4],
                 width,
                 (first, stop),
                 element,

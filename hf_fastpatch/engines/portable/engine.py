@@ -9,7 +9,7 @@ from ...plan.pictures import Pixels
 from ...plan.plans import Geometry, Plan, Slab
 from ...sources.arrays import plain
 from ..threads import parallel_map
-from .writing import write_patches
+from .writing import write_patches, write_planes
 
 
 def loaded_slabs(slabs: Sequence[Slab]) -> Iterator[tuple[Slab, list[Pixels]]]:
@@ -24,7 +24,7 @@ def loaded_slabs(slabs: Sequence[Slab]) -> Iterator[tuple[Slab, list[Pixels]]]:
 
 
 def _on_canvas(resized: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    (height, width), (bottom, right), _ = geometry
+    (height, width), (bottom, right) = geometry.resized, geometry.canvas
     if (height, width) == (bottom, right):
         return resized
     return torch.nn.functional.pad(resized, (0, right - width, 0, bottom - height))
@@ -33,8 +33,14 @@ def _on_canvas(resized: torch.Tensor, geometry: Geometry) -> torch.Tensor:
 @dataclass(frozen=True)
 class PortableEngine:
     def write(self, plan: Plan, out: torch.Tensor) -> None:
-        steps, (patch, merge, _, channels_last) = plan.steps, plan.layout
+        steps, layout = plan.steps, plan.layout
         for (_, geometry, rows), pictures in loaded_slabs(list(plan.slabs())):
             resized = (steps.resize(picture, geometry.resized, out.device) for picture in pictures)
-            frames = [_on_canvas(frame, geometry) for frame in resized]
-            write_patches(frames, steps.normalize, patch, merge, out[rows], channels_last)
+            if layout.planar:
+                top, left, height, width = geometry.kept
+                kept = next(resized)[:, top : top + height, left : left + width]
+                write_planes(kept, steps.normalize, out[rows].view(3, *geometry.canvas))
+            else:
+                frames = [_on_canvas(frame, geometry) for frame in resized]
+                patch, merge, channels_last = layout.patch, layout.merge, layout.channels_last
+                write_patches(frames, steps.normalize, patch, merge, out[rows], channels_last)

@@ -60,3 +60,16 @@ def write_patches(
             target = slots[first : first + step, :, :, repeats]
             values = normalize(in_order[:, first : first + step].reshape(3, -1, area))
             target.copy_(values.reshape(3, len(target), -1, 1, area).permute(1, 2, 0, 3, 4))
+
+
+def write_planes(
+    frame: torch.Tensor, normalize: Callable[[torch.Tensor], torch.Tensor], out: torch.Tensor
+) -> None:
+    """Write a resized RGB frame to the top left of three planes, and zeros to the rest."""
+    _, height, width = frame.shape
+    step = max(1, _CACHE_BYTES // (12 * width)) if out.device.type == "cpu" else height
+    for top in range(0, height, step):
+        rows = slice(top, min(top + step, height))
+        out[:, rows, :width] = normalize(frame[:, rows].contiguous())
+    out[:, :height, width:] = 0
+    out[:, height:] = 0

@@ -137,14 +137,15 @@ def _write(plan: Plan, out: torch.Tensor, sources: list[_Source]) -> None:
 @dataclass(frozen=True)
 class TritonEngine:
     def write(self, plan: Plan, out: torch.Tensor) -> None:
-        device, (patch, _, temporal, _), columns = out.device, plan.layout, plan.layout.columns
+        device, layout = out.device, plan.layout
+        patch, temporal, columns = layout.patch, layout.temporal, layout.columns
         dtype, most_staged = plan.input_dtype, max(out.nbytes // 8, 4 << 20)
         sources: list[_Source] = []
         staged = float_copies = 0
         current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
         with current, closing(Staging(device)) as staging:
-            for (_, (resized, _, _), rows), pictures in loaded_slabs(list(plan.slabs())):
-                last = len(pictures) - 1
+            for (_, geometry, rows), pictures in loaded_slabs(list(plan.slabs())):
+                resized, last = geometry.resized, len(pictures) - 1
                 for slot, picture in enumerate(pictures):
                     pixels = staging.resident(picture, dtype)
                     size = pixels.shape[1], pixels.shape[2]
