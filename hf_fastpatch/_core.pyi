@@ -4,8 +4,8 @@ from numpy.typing import NDArray
 
 # Parts, whether they lie side by side, and a blend table.
 _Frame: TypeAlias = tuple[tuple[NDArray[Any], ...], bool, NDArray[Any] | None]
-# An instruction set, the horizontal and the vertical axis, and a divisor.
-_Resize: TypeAlias = tuple[str, object, object, float]
+# An instruction set, the horizontal and the vertical axis, a divisor and a factor.
+_Resize: TypeAlias = tuple[str, object, object, float, float]
 
 def instruction_sets() -> tuple[str, ...]: ...
 def make_axis(
@@ -24,6 +24,17 @@ def write_bands(
     layout: tuple[int, int, int, bool],
     canvas_width: int,
     bands: tuple[int, int],
+    element: str,
+    values: NDArray[Any],
+    out: NDArray[Any],
+    streaming: bool,
+    /,
+) -> None: ...
+def write_planes(
+    frame: _Frame,
+    resize: _Resize,
+    canvas: tuple[int, int],
+    rows: tuple[int, int],
     element: str,
     values: NDArray[Any],
     out: NDArray[Any],

@@ -46,7 +46,10 @@ def _resized_rows(pixels: Array, axis: Axis) -> Array:
 
 
 def resized(
-    frame: tuple[tuple[Array, ...], bool, Array | None], axes: list[Axis], divisor: float
+    frame: tuple[tuple[Array, ...], bool, Array | None],
+    axes: list[Axis],
+    divisor: float,
+    factor: float,
 ) -> Array:
     """`axes` is empty, or the horizontal one and the vertical one."""
     parts, side_by_side, blend = frame
@@ -55,6 +58,8 @@ def resized(
         pixels = blend.reshape(256, 256)[pixels[3], pixels[:3]]
     if divisor:
         pixels = pixels.astype(np.float32) / np.float32(divisor)
+    if factor:
+        pixels = pixels.astype(np.float32) * np.float32(factor)
     for axis in axes:
         pixels = _resized_rows(pixels, axis).swapaxes(1, 2)
     return pixels

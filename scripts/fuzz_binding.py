@@ -22,14 +22,19 @@ EXTREMES = [0, -1, 2**10 + 1, 2**26 + 1, 2**31 - 1, -(2**31)]
 
 
 class Job:
-    """What both kinds of call share. Any number may be spoiled."""
+    """What all kinds of call share. Any number may be spoiled."""
 
     def __init__(self, seed: int, spoil_rate: float) -> None:
         self.random, self.arrays = random.Random(seed), np.random.default_rng(seed)
         self.spoil_rate = spoil_rate
         self.dtype = np.dtype(np.float32 if self.random.random() < 0.2 else np.uint8)
-        self.divisor = self.random.choice([0, 0, 0, 0, 1, 255]) if self.dtype == np.uint8 else 0
-        self.floats = self.dtype == np.float32 or self.divisor != 0
+        scalings = [*[(0, 0)] * 5, (1, 0), (255, 0), (0, 1 / 255)]
+        self.divisor: float
+        self.factor: float
+        self.divisor, self.factor = (
+            self.random.choice(scalings) if self.dtype == np.uint8 else (0, 0)
+        )
+        self.floats = self.dtype == np.float32 or self.divisor != 0 or self.factor != 0
 
     def near(self, number: int) -> int:
         spoil = self.random.random() < self.spoil_rate
@@ -110,14 +115,35 @@ class Job:
             part[3, self.arrays.random(shape[1:]) < self.random.choice([0, 0.99, 1])] = 255
         return part
 
-    def resize(self, isa: str) -> tuple[str, Any, Any, float]:
+    def resize(self, isa: str) -> tuple[str, Any, Any, float, float]:
         if not self.axes:
-            return isa, None, None, self.divisor
+            return isa, None, None, self.divisor, self.factor
         across, down = _core.make_axis(*self.axes[0], isa), _core.make_axis(*self.axes[1], None)
-        return isa, across, down, self.divisor
+        return isa, across, down, self.divisor, self.factor
 
 
-class BandJob(Job):
+class ValueJob(Job):
+    """A call that turns pixels into values."""
+
+    def make_output(self, count: int) -> None:
+        pick, choose = self.random.randint, self.random.choice
+        self.element = choose(list(ELEMENT_BYTES)[self.floats and not self.spoil_rate :])
+        itemsize = ELEMENT_BYTES[self.element]
+        self.values: Array = self.arrays.uniform(1, 9, self.near(9)).astype(np.float32)
+        if not self.floats:
+            self.values = self.table(itemsize)[: self.near(768 * itemsize)]
+        self.out_bytes = self.near(count * itemsize)
+        self.out_offset, self.streaming = self.near(4 * pick(0, 16)), pick(0, 1) == 1
+
+    def table(self, itemsize: int) -> Array:
+        """Arbitrary bytes, or a normalisation such as a processor makes."""
+        if itemsize != 4 or self.random.random() < 0.3:
+            return self.arrays.integers(0, 256, 768 * itemsize, np.uint8)
+        mean, deviation = self.arrays.uniform(1, 255, (2, 3, 1)).astype(np.float32)
+        return ((np.arange(256, dtype=np.float32) - mean) / deviation).view(np.uint8).ravel()
+
+
+class BandJob(ValueJob):
     def __init__(self, seed: int, spoil_rate: float) -> None:
         super().__init__(seed, spoil_rate)
         pick, choose = self.random.randint, self.random.choice
@@ -137,22 +163,7 @@ class BandJob(Job):
         self.canvas_width = self.spoiled(self.canvas[1])
         first = pick(0, bands - 1)
         self.bands = self.spoiled(first), self.spoiled(bands)
-        self.element = choose(list(ELEMENT_BYTES)[self.floats and not spoil_rate :])
-        itemsize = ELEMENT_BYTES[self.element]
-        self.values: Array = self.arrays.uniform(1, 9, self.near(9)).astype(np.float32)
-        if not self.floats:
-            self.values = self.table(itemsize)[: self.near(768 * itemsize)]
-        self.out_bytes = self.near(
-            (bands - first) * 3 * temporal * block * self.canvas[1] * itemsize
-        )
-        self.out_offset, self.streaming = self.near(4 * pick(0, 16)), pick(0, 1) == 1
-
-    def table(self, itemsize: int) -> Array:
-        """Arbitrary bytes, or a normalisation such as a processor makes."""
-        if itemsize != 4 or self.random.random() < 0.3:
-            return self.arrays.integers(0, 256, 768 * itemsize, np.uint8)
-        mean, deviation = self.arrays.uniform(1, 255, (2, 3, 1)).astype(np.float32)
-        return ((np.arange(256, dtype=np.float32) - mean) / deviation).view(np.uint8).ravel()
+        self.make_output((bands - first) * 3 * temporal * block * self.canvas[1])
 
     def run(self, isa: str) -> bytes:
         memory = np.full(self.out_offset + self.out_bytes, 7, np.uint8)
@@ -172,12 +183,44 @@ class BandJob(Job):
     def expected(self) -> bytes:
         canvases = []
         for frame in self.frames:
-            pixels = reference.resized(frame, self.axes, self.divisor)
+            pixels = reference.resized(frame, self.axes, self.divisor, self.factor)
             canvas = np.zeros((3, *self.canvas), pixels.dtype)
             canvas[:, : pixels.shape[1], : pixels.shape[2]] = pixels
             canvases.append(reference.finished(canvas, self.element, self.values))
         bands = reference.bands(canvases, *self.layout)[slice(*self.bands)]
         return b"\7" * self.out_offset + bands.tobytes()
+
+
+class PlaneJob(ValueJob):
+    def __init__(self, seed: int, spoil_rate: float) -> None:
+        super().__init__(seed, spoil_rate)
+        pick, choose = self.random.randint, self.random.choice
+        canvas = choose(
+            [(pick(1, 70), pick(1, 150)), (pick(1, 70), 64), (pick(1, 5), pick(500, 2200))]
+        )
+        self.make_frames(1, *(choose([side, side, pick(1, side)]) for side in canvas))
+        self.canvas = self.spoiled(canvas[0]), self.spoiled(canvas[1])
+        first = choose([0, pick(0, canvas[0] - 1)])
+        self.rows = (
+            self.spoiled(first),
+            self.spoiled(choose([canvas[0], pick(first + 1, canvas[0])])),
+        )
+        self.make_output(3 * canvas[0] * canvas[1])
+
+    def run(self, isa: str) -> bytes:
+        memory = np.full(self.out_offset + self.out_bytes, 7, np.uint8)
+        output = self.element, self.values, memory[self.out_offset :], self.streaming
+        _core.write_planes(self.frames[0], self.resize(isa), self.canvas, self.rows, *output)
+        return memory.tobytes()
+
+    def expected(self) -> bytes:
+        pixels = reference.resized(self.frames[0], self.axes, self.divisor, self.factor)
+        values = reference.finished(pixels, self.element, self.values)
+        planes = np.zeros((3, *self.canvas), values.dtype)
+        planes[:, : values.shape[1], : values.shape[2]] = values
+        untouched = planes.view(np.uint8)
+        untouched[:, : self.rows[0]] = untouched[:, self.rows[1] :] = 7
+        return b"\7" * self.out_offset + planes.tobytes()
 
 
 class RowJob(Job):
@@ -208,12 +251,12 @@ class RowJob(Job):
 
     def expected(self) -> bytes:
         memory, out = self.output()
-        pixels = reference.resized(self.frames[0], self.axes, self.divisor)
+        pixels = reference.resized(self.frames[0], self.axes, self.divisor, self.factor)
         out[...] = reference.rows(pixels)[:, self.first_row :][:, : out.shape[1]]
         return memory.tobytes()
 
 
-def _result(job: BandJob | RowJob, isa: str) -> bytes | None:
+def _result(job: BandJob | PlaneJob | RowJob, isa: str) -> bytes | None:
     try:
         return job.run(isa)
     except ValueError:
@@ -223,7 +266,8 @@ def _result(job: BandJob | RowJob, isa: str) -> bytes | None:
 def check(seed: int) -> str:
     """Run one job on every instruction set, and name what became of it."""
     spoil_rate = [0, 0, 0.005, 0.03][seed % 4]
-    job = (BandJob if seed % 3 else RowJob)(seed, spoil_rate)
+    kinds: list[type[BandJob | PlaneJob | RowJob]] = [RowJob, BandJob, PlaneJob, BandJob, PlaneJob]
+    job = kinds[seed % 5](seed, spoil_rate)
     expected = _result(job, "scalar") if spoil_rate else job.expected()
     for isa in _core.instruction_sets():
         if _result(job, isa) != expected:

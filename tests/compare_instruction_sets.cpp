@@ -6,6 +6,7 @@
 #include <deque>
 #include <random>
 #include <string>
+#include <tuple>
 
 #include "../hf_fastpatch/csrc/driver.h"
 
@@ -89,7 +90,8 @@ Frame random_frame(int height, int width, bool floats, const uint8_t* blend, Mem
 bool agrees_with_scalar(const Kernels* kernels, const uint8_t* noise) {
   const bool float_frames = between(0, 3) == 0;
   const float divisor = float_frames || between(0, 3) ? 0.f : between(0, 1) ? 1.f : 255.f;
-  const bool floats = float_frames || divisor != 0;
+  const float factor = float_frames || divisor != 0 || between(0, 5) ? 0.f : 1 / 255.f;
+  const bool floats = float_frames || divisor != 0 || factor != 0;
   BandJob job{};
   job.element = static_cast<Element>(between(floats ? 1 : 0, 3));
   const int patches[] = {1, 5, 14, 16, 17}, patch = patches[between(0, 4)], merge = between(1, 2);
@@ -118,7 +120,8 @@ bool agrees_with_scalar(const Kernels* kernels, const uint8_t* noise) {
   const Axis down(random_taps(source_height, height, floats), nullptr);
   const auto outputs_of = [&](const Kernels* chosen) {
     const Axis arranged(across, chosen);
-    const Resize resize{chosen, resizes ? &arranged : nullptr, resizes ? &down : nullptr, divisor};
+    const Resize resize{chosen, resizes ? &arranged : nullptr, resizes ? &down : nullptr, divisor,
+                        factor};
     std::vector<uint8_t> bands(3 * job.temporal * canvas_height * canvas_width *
                                bytes_of(job.element));
     BandJob own = job;
@@ -127,7 +130,10 @@ bool agrees_with_scalar(const Kernels* kernels, const uint8_t* noise) {
     const Index row_bytes = 4 * width, plane_bytes = height * row_bytes;
     std::vector<uint8_t> rows((floats ? 3 : 1) * plane_bytes);
     run(RowJob{resize, job.frames[0], 0, height, rows.data(), floats ? plane_bytes : 1, row_bytes});
-    return std::pair(bands, rows);
+    std::vector<uint8_t> planes(bands.size() / job.temporal, 7);
+    const Output output{job.element, job.values, planes.data(), job.streaming};
+    run(PlaneJob{output, resize, job.frames[0], canvas_height, canvas_width, 0, canvas_height});
+    return std::tuple(bands, rows, planes);
   };
   return outputs_of(kernels) == outputs_of(scalar_kernels());
 }

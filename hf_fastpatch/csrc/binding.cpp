@@ -187,11 +187,12 @@ Frame frame_in(PyObject* object, Held& held) {
 Resize resize_in(PyObject* object, const Frame& frame) {
   const char* isa;
   PyObject *horizontal, *vertical;
-  float divisor;
-  if (!PyArg_ParseTuple(object, "sOOf", &isa, &horizontal, &vertical, &divisor))
+  float divisor, factor;
+  if (!PyArg_ParseTuple(object, "sOOff", &isa, &horizontal, &vertical, &divisor, &factor))
     throw PythonError{};
-  const Resize resize{kernels_named(isa), axis_in(horizontal), axis_in(vertical), divisor};
-  require(!frame.floats || divisor == 0, "only bytes take a divisor");
+  const Resize resize{kernels_named(isa), axis_in(horizontal), axis_in(vertical), divisor, factor};
+  require(!frame.floats || !resize.widens(), "only bytes take a divisor or a factor");
+  require(divisor == 0 || factor == 0, "give a divisor or a factor, not both");
   require(!resize.horizontal == !resize.vertical, "give both axes or neither");
   if (resize.horizontal) {
     const Taps &across = resize.horizontal->taps, &down = resize.vertical->taps;
@@ -206,7 +207,23 @@ Resize resize_in(PyObject* object, const Frame& frame) {
   return resize;
 }
 
-void check_job(const BandJob& job, Index value_bytes, Index out_bytes) {
+Output output_in(const char* element, const Buffer& values, const Buffer& out, bool streaming,
+                 bool floats) {
+  const Output output{element_named(element), values.view.buf, static_cast<uint8_t*>(out.view.buf),
+                      streaming};
+  const Index element_bytes = bytes_of(output.element), value_bytes = values.view.len;
+  if (floats) {
+    require(output.element != Element::u8 && value_bytes == 3 * sizeof(Affine),
+            "bad affine values");
+  } else {
+    require(output.element == Element::u8 || value_bytes == 3 * 256 * element_bytes,
+            "bad value table");
+  }
+  require(reinterpret_cast<uintptr_t>(output.out) % element_bytes == 0, "the output is misaligned");
+  return output;
+}
+
+void check_job(const BandJob& job, Index out_bytes) {
   const Frame& first = job.frames[0];
   require(job.patch > 0 && job.patch <= kMaxFactor && job.merge > 0 && job.merge <= kMaxFactor &&
               job.temporal <= (job.channels_last ? 1 : kMaxFactor),
@@ -222,17 +239,9 @@ void check_job(const BandJob& job, Index value_bytes, Index out_bytes) {
   const Index block = job.patch * job.merge, width = job.canvas_width;
   require(width >= job.resize.width(first) && width <= kMaxSide && width % block == 0,
           "the canvas must hold the picture in a whole number of blocks");
-  const Index element_bytes = bytes_of(job.element);
-  if (job.resize.in_floats(first)) {
-    require(job.element != Element::u8 && value_bytes == 3 * sizeof(Affine), "bad affine values");
-  } else {
-    require(job.element == Element::u8 || value_bytes == 3 * 256 * element_bytes,
-            "bad value table");
-  }
-  const Index band_bytes = 3 * job.temporal * block * width * element_bytes;
+  const Index band_bytes = 3 * job.temporal * block * width * bytes_of(job.element);
   require(out_bytes % band_bytes == 0 && out_bytes / band_bytes == job.stop_band - job.first_band,
           "the output has the wrong size");
-  require(reinterpret_cast<uintptr_t>(job.out) % element_bytes == 0, "the output is misaligned");
 }
 
 template <class Job>
@@ -263,11 +272,38 @@ PyObject* write_bands(PyObject* args) {
   const Buffer values(values_object, PyBUF_C_CONTIGUOUS);
   const Buffer out(out_object, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
   job.resize = resize_in(resize, job.frames[0]);
-  job.channels_last = channels_last != 0, job.streaming = streaming != 0;
-  job.element = element_named(element);
-  job.values = values.view.buf;
-  job.out = static_cast<uint8_t*>(out.view.buf);
-  check_job(job, values.view.len, out.view.len);
+  job.channels_last = channels_last != 0;
+  static_cast<Output&>(job) =
+      output_in(element, values, out, streaming != 0, job.resize.in_floats(job.frames[0]));
+  check_job(job, out.view.len);
+  return run_without_gil(job);
+}
+
+PyObject* write_planes(PyObject* args) {
+  PlaneJob job{};
+  const char* element;
+  PyObject *frame, *resize, *values_object, *out_object;
+  int streaming;
+  if (!PyArg_ParseTuple(args, "OO!(nn)(nn)sOOp", &frame, &PyTuple_Type, &resize, &job.canvas_height,
+                        &job.canvas_width, &job.first_row, &job.stop_row, &element, &values_object,
+                        &out_object, &streaming)) {
+    return nullptr;
+  }
+  Held held;
+  job.frame = frame_in(frame, held);
+  job.resize = resize_in(resize, job.frame);
+  const Buffer values(values_object, PyBUF_C_CONTIGUOUS);
+  const Buffer out(out_object, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+  static_cast<Output&>(job) =
+      output_in(element, values, out, streaming != 0, job.resize.in_floats(job.frame));
+  const Index height = job.canvas_height, width = job.canvas_width;
+  require(height >= job.resize.height(job.frame) && height <= kMaxSide &&
+              width >= job.resize.width(job.frame) && width <= kMaxSide,
+          "the canvas must hold the picture");
+  require(job.first_row >= 0 && job.first_row < job.stop_row && job.stop_row <= height,
+          "bad range of rows");
+  require(out.view.len == 3 * height * width * bytes_of(job.element),
+          "the output has the wrong size");
   return run_without_gil(job);
 }
 
@@ -330,6 +366,7 @@ PyMethodDef methods[] = {
     {"instruction_sets", translating_errors<instruction_sets>, METH_NOARGS, nullptr},
     {"make_axis", translating_errors<make_axis>, METH_VARARGS, nullptr},
     {"write_bands", translating_errors<write_bands>, METH_VARARGS, nullptr},
+    {"write_planes", translating_errors<write_planes>, METH_VARARGS, nullptr},
     {"write_rows", translating_errors<write_rows>, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr}};
 

@@ -10,6 +10,7 @@
 #include "next_lines.h"
 #include "resizer.h"
 #include "scratch.h"
+#include "writer.h"
 
 namespace fastpatch {
 namespace {
@@ -22,57 +23,6 @@ bool is_identity(const Taps& taps) {
   }
   return same;
 }
-
-// Takes one patch at a time. Kernels overshoot, so a patch goes straight to the output only where
-// later ones will cover that up. Otherwise, and for streaming stores, which need whole cache lines,
-// it passes through L1.
-class Writer {
- public:
-  Writer(const BandJob& job, Index patch_bytes, Index patches)
-      : kernels_(*job.resize.kernels),
-        streaming_(job.streaming && kernels_.stream),
-        patch_bytes_(patch_bytes),
-        buffer_(1, patch_bytes + 64),
-        out_(job.out),
-        end_(job.out + patch_bytes * patches) {}
-
-  uint8_t* next_patch() const { return direct() ? out_ : buffer_[0] + held_; }
-
-  // For a caller that streams every patch by itself.
-  uint8_t* claim_patch() { return std::exchange(out_, out_ + patch_bytes_); }
-
-  void commit() {
-    Index done = patch_bytes_;
-    if (streaming_) {
-      held_ += patch_bytes_;
-      const Index head = std::min<Index>(held_, (0 - reinterpret_cast<uintptr_t>(out_)) % 64);
-      if (head) std::memcpy(out_, buffer_[0], head);
-      done = head + (held_ - head) / 64 * 64;
-      kernels_.stream(out_ + head, buffer_[0] + head, done - head);
-      held_ -= done;
-      if (held_) std::memmove(buffer_[0], buffer_[0] + done, 64);
-    } else if (!direct()) {
-      std::memcpy(out_, buffer_[0], done);
-    }
-    out_ += done;
-  }
-
-  void finish() {
-    std::memcpy(out_, buffer_[0], held_);
-    if (streaming_) kernels_.fence();
-  }
-
- private:
-  bool direct() const { return !streaming_ && end_ - out_ >= patch_bytes_ + kSlack; }
-
-  const Kernels& kernels_;
-  const bool streaming_;
-  const Index patch_bytes_;
-  Lines<uint8_t> buffer_;
-  uint8_t* out_;
-  const uint8_t* const end_;
-  Index held_ = 0;
-};
 
 // Each copy overshoots to 16 elements, and the next one covers that up.
 template <int Side, class T>
@@ -101,15 +51,17 @@ class Bands {
         frames_(static_cast<Index>(job.frames.size())),
         block_(job.patch * job.merge),
         area_(job.patch * job.patch),
+        patch_bytes_(3 * job.temporal * area_ * bytes_of(job.element)),
         element_bytes_(bytes_of(job.element)),
         band_((resizes_across(job) ? 2 : 1) * 3 * frames_ * block_, job.canvas_width),
         patch_(3, frames_ * area_),
         planes_(3, job.channels_last ? area_ * element_bytes_ : 0),
         sources_(frames_),
         next_sources_(frames_),
-        writer_(job, 3 * job.temporal * area_ * element_bytes_,
-                (job.stop_band - job.first_band) * job.merge * (job.canvas_width / job.patch)),
-        finishers_{{job, 0}, {job, 1}, {job, 2}} {
+        writer_(kernels_, job.streaming, patch_bytes_, job.out,
+                patch_bytes_ * (job.stop_band - job.first_band) * job.merge *
+                    (job.canvas_width / job.patch)),
+        finishers_{finisher(0), finisher(1), finisher(2)} {
     streams_planes_ = job.streaming && kernels_.stream && job.element == Element::f32 &&
                       !job.channels_last && area_ % 4 == 0 &&
                       reinterpret_cast<uintptr_t>(job.out) % 16 == 0;
@@ -146,6 +98,8 @@ class Bands {
   static bool resizes_across(const BandJob& job) {
     return kSize == 1 && job.resize.horizontal && !job.resize.horizontal->identity;
   }
+
+  Finisher finisher(int c) const { return {kernels_, job_, kSize == 4, c, area_}; }
 
   // One frame's band.
   struct Planes {
@@ -219,7 +173,7 @@ class Bands {
 
   // Works each plane out on its way to memory, which is the slower of the two.
   void stream_channel(int c, Index y, Index x) {
-    if (c == 0) gather_frames(0, y, x, patch_[0]), at_.out = writer_.claim_patch();
+    if (c == 0) gather_frames(0, y, x, patch_[0]), at_.out = writer_.claim(patch_bytes_);
     if (next_) next_->step();
     if (c < 2) gather_frames(c + 1, y, x, patch_[c + 1]);
     for (Index f = 0; f < frames_; ++f) {
@@ -250,7 +204,7 @@ class Bands {
 
   void write_patch(Index y, Index x) {
     const Index area_bytes = area_ * element_bytes_;
-    uint8_t* const patch = writer_.next_patch();
+    uint8_t* const patch = writer_.next_piece();
     uint8_t* const first_plane = job_.channels_last ? planes_[0] : patch;
     const Index plane_stride = job_.channels_last ? planes_.stride() : job_.temporal * area_bytes;
     const bool unchanged = job_.element == Element::u8;
@@ -270,12 +224,12 @@ class Bands {
       kernels_.moves_of(element_bytes_)
           .interleave(first_plane, plane_stride / element_bytes_, area_, patch);
     }
-    writer_.commit();
+    writer_.commit(patch_bytes_);
   }
 
   const BandJob& job_;
   const Kernels& kernels_;
-  const Index frames_, block_, area_;
+  const Index frames_, block_, area_, patch_bytes_;
   const int element_bytes_;
   Lines<T> band_, patch_;
   Lines<uint8_t> planes_;
@@ -323,13 +277,13 @@ Axis::Axis(Taps checked_taps, const Kernels* kernels)
 
 void run(const BandJob& job) {
   if (job.frames[0].floats) return Bands<float, float>(job).run();
-  if (job.resize.divisor != 0) return Bands<uint8_t, float>(job).run();
+  if (job.resize.widens()) return Bands<uint8_t, float>(job).run();
   Bands<uint8_t, uint8_t>(job).run();
 }
 
 void run(const RowJob& job) {
   if (job.frame.floats) return write_rows<float, float>(job);
-  if (job.resize.divisor != 0) return write_rows<uint8_t, float>(job);
+  if (job.resize.widens()) return write_rows<uint8_t, float>(job);
   write_rows<uint8_t, uint8_t>(job);
 }
 

@@ -1,4 +1,4 @@
-// The loop over bands that all instruction sets share.
+// The jobs, whose loops all instruction sets share.
 #pragma once
 
 #include <vector>
@@ -39,9 +39,11 @@ struct Resize {
   const Kernels* kernels;
   const Axis* horizontal;  // both null: the size stays
   const Axis* vertical;
-  float divisor;  // if not 0, bytes are first made floats and divided by it
+  float divisor, factor;  // if either is not 0, bytes are first made floats and scaled by it
 
-  bool in_floats(const Frame& frame) const { return frame.floats || divisor != 0; }
+  bool widens() const { return divisor != 0 || factor != 0; }
+  Widening widening() const { return {factor != 0 ? factor : 1, divisor != 0 ? divisor : 1}; }
+  bool in_floats(const Frame& frame) const { return frame.floats || widens(); }
   Index height(const Frame& frame) const {
     return vertical ? vertical->taps.outputs : frame.height;
   }
@@ -50,18 +52,30 @@ struct Resize {
   }
 };
 
+// What resized pixels become, and where they go.
+struct Output {
+  Element element;
+  const void* values;  // [3][256] elements for bytes (unused for uint8 output), or 3 Affine
+  uint8_t* out;
+  bool streaming;
+};
+
 // A band is patch * merge resized rows of all frames; its output is one contiguous run.
-struct BandJob {
+struct BandJob : Output {
   Resize resize;
   std::vector<Frame> frames;  // the last repeats until there are `temporal`
   Index patch, merge, temporal;
-  bool channels_last;  // a patch is (y, x, channel), in place of (channel, frame, y, x)
-  Index canvas_width;  // to the right of the picture, and below it, pixels are 0
-  Index first_band, stop_band;
-  Element element;
-  const void* values;  // [3][256] elements for bytes (unused for uint8 output), or 3 Affine
-  uint8_t* out;        // where first_band goes
-  bool streaming;
+  bool channels_last;           // a patch is (y, x, channel), in place of (channel, frame, y, x)
+  Index canvas_width;           // to the right of the picture, and below it, pixels are 0
+  Index first_band, stop_band;  // the first goes to `out`
+};
+
+// Some rows of the three planes of a canvas, all of which lies at `out`.
+struct PlaneJob : Output {
+  Resize resize;
+  Frame frame;
+  Index canvas_height, canvas_width;  // to the right of the picture, and below it, elements are 0
+  Index first_row, stop_row;
 };
 
 // Resized rows as they are: bytes become pixels of four bytes, and floats are rounded to 0..255.
@@ -79,6 +93,7 @@ inline int bytes_of(Element element) {
 
 // The caller has checked the job against its buffers.
 void run(const BandJob& job);
+void run(const PlaneJob& job);
 void run(const RowJob& job);
 
 }  // namespace fastpatch

@@ -37,12 +37,11 @@ inline std::optional<Formula> formula_for(const Kernels& kernels, const uint8_t*
 
 class Finisher {
  public:
-  Finisher(const BandJob& job, int channel)
-      : kernels_(*job.resize.kernels),
-        element_(job.element),
-        floats_(job.resize.in_floats(job.frames[0])),
-        plane_(1, 4 * job.patch * job.patch) {
-    const auto* const values = static_cast<const uint8_t*>(job.values);
+  // `streamed` is the most values that one call of `stream` is given.
+  Finisher(const Kernels& kernels, const Output& output, bool floats, int channel,
+           Index streamed = 0)
+      : kernels_(kernels), element_(output.element), floats_(floats), plane_(1, 4 * streamed) {
+    const auto* const values = static_cast<const uint8_t*>(output.values);
     if (floats_) {
       std::memcpy(&affine_, values + channel * sizeof affine_, sizeof affine_);
     } else if (element_ != Element::u8) {
@@ -58,6 +57,7 @@ class Finisher {
   }
 
   void write(const uint8_t* in, Index n, uint8_t* out, bool streaming = false) const {
+    if (element_ == Element::u8) return static_cast<void>(std::memcpy(out, in, n));
     if (formula_) return kernels_.evaluate(in, n, *formula_, out, streaming);
     kernels_.look_up(in, n, table_, bytes_of(element_), out);
   }

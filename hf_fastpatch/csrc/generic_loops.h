@@ -88,11 +88,11 @@ void pack_pixels(const uint8_t* const* planes, Index n, uint8_t* __restrict out)
   }
 }
 
-void widen(const uint8_t* __restrict in, Index n, float divisor, float* __restrict out) {
-  if (divisor == 1) {
-    for (Index i = 0; i < n; ++i) out[i] = in[i];
+void widen(const uint8_t* __restrict in, Index n, Widening widening, float* __restrict out) {
+  if (widening.divisor == 1) {
+    for (Index i = 0; i < n; ++i) out[i] = in[i] * widening.factor;
   } else {
-    for (Index i = 0; i < n; ++i) out[i] = in[i] / divisor;
+    for (Index i = 0; i < n; ++i) out[i] = in[i] * widening.factor / widening.divisor;
   }
 }
 
@@ -155,7 +155,7 @@ struct RingRows {
 
 // These make a vector of each column from `left` to `right` of one channel's lines.
 template <int Channels>
-FASTPATCH_INLINE void to_columns(const float* const* in, Index left, Index right, float,
+FASTPATCH_INLINE void to_columns(const float* const* in, Index left, Index right, Widening,
                                  float* tile, NextLines& next) {
   for (Index x = left; x < right; x += kLanes) {
     FloatVector square[kLanes];
@@ -167,9 +167,11 @@ FASTPATCH_INLINE void to_columns(const float* const* in, Index left, Index right
 }
 
 template <int Channels>
-FASTPATCH_INLINE void to_columns(const uint8_t* const* in, Index left, Index right, float divisor,
-                                 float* tile, NextLines&) {
+FASTPATCH_INLINE void to_columns(const uint8_t* const* in, Index left, Index right,
+                                 Widening widening, float* tile, NextLines&) {
   constexpr Index kCount = kLanes * kTurnBytes;
+  const FloatVector factor = Floats::all(widening.factor), divisor = Floats::all(widening.divisor);
+  const bool divides = widening.divisor != 1;
   for (Index x = left; x < right; x += kTurnBytes) {
     alignas(64) uint8_t bytes[2][kCount + 64];
     for (int r = 0; r < kLanes; ++r)
@@ -178,8 +180,8 @@ FASTPATCH_INLINE void to_columns(const uint8_t* const* in, Index left, Index rig
     for (int lines = kLanes; lines > 1; lines /= 2, last ^= 1)
       perfect_shuffle<kCount>(bytes[last], bytes[last ^ 1]);
     for (Index i = 0; i < kTurnBytes && x + i < right; ++i, tile += Channels * kLanes) {
-      const FloatVector column = Floats::load_bytes(bytes[last] + i * kLanes);
-      Floats::store(tile, divisor == 1 ? column : Floats::div(column, Floats::all(divisor)));
+      const FloatVector column = Floats::mul(Floats::load_bytes(bytes[last] + i * kLanes), factor);
+      Floats::store(tile, divides ? Floats::div(column, divisor) : column);
     }
   }
 }
@@ -195,7 +197,7 @@ FASTPATCH_INLINE void resize_channels(const Taps& taps, const In* const* in, flo
     const Index left = taps.start[first] / kLanes * kLanes;
     const Index right = taps.start[stop - 1] + taps.count[stop - 1];
     for (int c = 0; c < Channels; ++c) {
-      to_columns<Channels>(in + c, left, right, pass.divisor, tile + c * kLanes, next);
+      to_columns<Channels>(in + c, left, right, pass.widening, tile + c * kLanes, next);
     }
     for (Index x = first; x < stop; x += kLanes) {
       FloatVector sums[kLanes][Channels];

@@ -80,10 +80,15 @@ struct Ahead {
   Index bytes;
 };
 
+// A byte as a float: x * factor / divisor, each step rounded to float32.
+struct Widening {
+  float factor, divisor;
+};
+
 struct FloatPass {
   float* const* out;
   float* tile;
-  float divisor;
+  Widening widening;
   const Ahead* ahead;  // one for each channel
 };
 
@@ -130,7 +135,7 @@ struct Kernels {
   bool (*opaque)(const uint8_t* rgba, Index n);
   // Joins three planes into pixels of four bytes, the last of them 0.
   void (*pack_pixels)(const uint8_t* const* planes, Index n, uint8_t* out);
-  void (*widen)(const uint8_t* in, Index n, float divisor, float* out);
+  void (*widen)(const uint8_t* in, Index n, Widening, float* out);
   // Clamps to 0..255 and rounds to the nearest even whole number.
   void (*round_to_levels)(const float* in, Index n, float* out);
   int float_lanes;

@@ -28,7 +28,7 @@ class Rows : public Reader<In> {
       const In* bytes[3] = {staged[0], staged[1], staged[2]};
       if (!this->find_in_place(y, y, width_, bytes)) this->read(y, staged);
       for (int c = 0; c < 3; ++c)
-        resize_.kernels->widen(bytes[c], width_, resize_.divisor, planes[c]);
+        resize_.kernels->widen(bytes[c], width_, resize_.widening(), planes[c]);
     } else {
       this->read(y, planes);
     }
@@ -50,7 +50,7 @@ class Passes {
         kernels_(*resize.kernels),
         horizontal_(*resize.horizontal),
         vertical_(*resize.vertical),
-        divisor_(resize.divisor),
+        widening_(resize.widening()),
         group_(kFloat ? kernels_.float_lanes : kLines),
         reach_(kFloat ? horizontal_.taps.inputs + kTurnBytes / Index{sizeof(In)}
                       : horizontal_.blocks.reach),
@@ -133,9 +133,9 @@ class Passes {
     const Ahead ahead[3] = {reader.ahead(next_, group_, 0), reader.ahead(next_, group_, 1),
                             reader.ahead(next_, group_, 2)};
     if constexpr (sizeof(In) == 4) {
-      kernels_.float_horizontal(horizontal_.taps, in, {out, tile_[0], divisor_, ahead});
+      kernels_.float_horizontal(horizontal_.taps, in, {out, tile_[0], widening_, ahead});
     } else if constexpr (kFloat) {
-      kernels_.widening_horizontal(horizontal_.taps, in, {out, tile_[0], divisor_, ahead});
+      kernels_.widening_horizontal(horizontal_.taps, in, {out, tile_[0], widening_, ahead});
     } else {
       for (int c = 0; c < 3; ++c) {
         const T* lines[kLines];
@@ -151,7 +151,7 @@ class Passes {
   const Kernels& kernels_;
   const Axis& horizontal_;
   const Axis& vertical_;
-  const float divisor_;
+  const Widening widening_;
   const int group_;
   const Index reach_, ring_rows_;
   Lines<In> staged_;

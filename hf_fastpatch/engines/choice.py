@@ -17,7 +17,7 @@ from .native import core
 from .native.engine import NativeEngine
 from .native.variants import candidates
 from .portable.engine import PortableEngine
-from .selfcheck import passes
+from .selfcheck import SMALL_LAYOUT, passes
 from .values import ELEMENTS
 
 _KERNEL_INPUTS = (torch.uint8, torch.float32)
@@ -66,16 +66,16 @@ def _beyond_kernels(arithmetic: Arithmetic) -> str | None:
     return None
 
 
-def _choose_on_cpu(arithmetic: Arithmetic, wanted: Forced) -> Choice:
+def _choose_on_cpu(arithmetic: Arithmetic, wanted: Forced, layout: Layout | None) -> Choice:
     isa = core.instruction_set(wanted)
     if isa is None:
         return _portable(_FORCED_PORTABLE if wanted.engine == "portable" else core.MISSING)
     if beyond := _beyond_kernels(arithmetic):
         return _portable(beyond)
-    steps = arithmetic.steps
+    steps, checked = arithmetic.steps, layout if layout and layout.planar else SMALL_LAYOUT
     for variant in candidates(steps.library, steps.filter, arithmetic.input_dtype == torch.float32):
         engine = NativeEngine(isa, variant)
-        if passes(engine, arithmetic):
+        if passes(engine, arithmetic, checked):
             unfused = "torch resizes, because the kernel lacks this build's float arithmetic"
             return Choice(engine, "native", isa, unfused if variant.torch_resizes else None)
     return _failed_self_check("native", f"against this build of {steps.library}")
@@ -97,6 +97,8 @@ def _choose_on_gpu(arithmetic: Arithmetic, wanted: Forced, layout: Layout | None
         return _portable(beyond)
     if layout is None:
         return _portable("the Triton engine lacks this model's patch layout")
+    if layout.planar:
+        return _portable("the Triton engine writes patches, and not planes")
     if arithmetic.steps.library == "pillow":
         return _portable("the Triton engine has no Pillow arithmetic")
     if arithmetic.cpu_exact and arithmetic.resizes and arithmetic.input_dtype == torch.float32:
@@ -125,19 +127,19 @@ def _choose(
     """Each `attempt` is remembered apart from the others."""
     interpreted = wanted.engine == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if arithmetic.device == CPU and not interpreted:
-        return _choose_on_cpu(arithmetic, wanted)
+        return _choose_on_cpu(arithmetic, wanted, layout)
     choice = _choose_on_gpu(arithmetic, wanted, layout)
     if choice.name == "triton" or not arithmetic.cpu_exact:
         return choice
-    on_host = _choose_on_cpu(arithmetic._replace(device=CPU), wanted)
+    on_host = _choose_on_cpu(arithmetic._replace(device=CPU), wanted, layout)
     return on_host._replace(reason=choice.reason, on_cpu=True, provisional=choice.provisional)
 
 
 def _choose_with_retries(arithmetic: Arithmetic, layout: Layout | None) -> Choice:
-    """`layout` is None unless it has channels first, and neither a larger canvas nor spare rows."""
+    """`layout` is None for patches that have channels last, a larger canvas or spare rows."""
     wanted = forced()
-    if arithmetic.device == CPU and wanted.engine != "triton":
-        layout = None  # one check of the native engine serves them all
+    if arithmetic.device == CPU and wanted.engine != "triton" and layout and not layout.planar:
+        layout = None  # one check of the native engine serves all patches
     key = arithmetic, wanted, layout
     choice = _choose(*key)
     if choice.provisional:
@@ -152,13 +154,12 @@ def choose(plan: Plan) -> Choice:
     layout, geometries = plan.layout, {clip.geometry for clip in plan.clips}
     if max(layout) > _LARGEST_LAYOUT_FACTOR:
         reason = f"the kernels take patch and merge sizes up to {_LARGEST_LAYOUT_FACTOR}"
-    elif layout.planar:
-        reason = 'the kernels write no planes'
     elif any(geometry.resized[1] == 1 for geometry in geometries):
         reason = "torch rounds an output of width 1 in a way of its own"
     else:
         padded = any(g.resized != g.canvas or g.spare_rows for g in geometries)
         dtypes = plan.input_dtype, plan.output_dtype
         arithmetic = Arithmetic(plan.steps, *dtypes, plan.device, plan.cpu_exact, plan.resizes)
-        return _choose_with_retries(arithmetic, None if padded or layout.channels_last else layout)
+        unusual = (padded or layout.channels_last) and not layout.planar
+        return _choose_with_retries(arithmetic, None if unusual else layout)
     return _portable(reason)._replace(on_cpu=plan.cpu_exact and plan.device != CPU)

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from ..plan.pictures import Size, Stored
-from ..plan.plans import CPU, Clip, Frame, Geometry, Layout, Plan
+from ..plan.pictures import Size, Stored, size_of
+from ..plan.plans import CPU, Clip, Frame, Geometry, Layout, Plan, Window
 from ..sources.arrays import array_frame
 from .engine import Arithmetic, Engine
 from .native.variants import TELLING_PILLOW_SIZES, TELLING_SIZES
@@ -12,13 +12,26 @@ from .portable.engine import PortableEngine
 from .threads import checking
 from .values import same_bytes
 
-_SMALL_LAYOUT = Layout(2, 2, 1)
+SMALL_LAYOUT = Layout(2, 2, 1)
 
 
 def _in_whole_blocks(size: Size, resized: Size, block: int) -> tuple[Size, Size]:
     """Both grow alike, so that each axis still shrinks or stretches."""
     height, width = (-(-side // block) * block for side in resized)
     return (size[0] * height // resized[0], size[1] * width // resized[1]), (height, width)
+
+
+def _geometry(resized: Size, layout: Layout) -> Geometry:
+    """Planes are cropped and padded. They keep most, so as to tell variants apart."""
+    if not layout.planar:
+        return Geometry(resized, resized)
+    height, width = resized
+    return Geometry(resized, (height, width + 1), window=Window(2, 1, height - 3, width - 1))
+
+
+def _scaled(stored: Stored, geometry: Geometry, device: torch.device) -> Clip:
+    frame = Frame("self-check", size_of(stored), lambda: stored, dtype=torch.float32, device=device)
+    return Clip([frame], geometry)
 
 
 def _tiny_plan(arithmetic: Arithmetic, layout: Layout, device: torch.device) -> Plan:
@@ -37,13 +50,15 @@ def _tiny_plan(arithmetic: Arithmetic, layout: Layout, device: torch.device) -> 
         pixels[..., 0, 0] = 1e-40  # a subnormal, which Triton 3.3's division flushes to zero
         typed = pixels.astype(np.uint8 if input_dtype == torch.uint8 else np.float32)
         frames = [array_frame("self-check", frame) for frame in typed]
-        clips.append(Clip(frames, Geometry(resized, resized)))
+        clips.append(Clip(frames, _geometry(resized, layout)))
     if input_dtype == torch.float32:
         size = clips[0].size
         every_byte = torch.from_numpy(np.resize(np.arange(256, dtype=np.uint8), (3, *size)))
         divided = Stored(every_byte.to(device), divisor=255, cpu_exact=cpu_exact)
-        frame = Frame("self-check", size, lambda: divided, dtype=torch.float32, device=device)
-        clips.append(Clip([frame], clips[0].geometry))
+        multiplied = Stored(divided.pixels, factor=1 / 255)
+        clips += [_scaled(stored, clips[0].geometry, device) for stored in (divided, multiplied)]
+        if resizes and layout.planar:  # bytes that are resized become floats in another loop
+            clips.append(_scaled(multiplied, clips[1].geometry, device))
     return Plan(clips, layout, steps, output_dtype, device, cpu_exact)
 
 
@@ -56,7 +71,7 @@ def _written(
     return out
 
 
-def passes(engine: Engine, arithmetic: Arithmetic, layout: Layout = _SMALL_LAYOUT) -> bool:
+def passes(engine: Engine, arithmetic: Arithmetic, layout: Layout = SMALL_LAYOUT) -> bool:
     """An engine that compiles a kernel for each layout has to be given the call's own."""
     # Rounding to a 16-bit type would hide most of the differences that matter.
     widened = arithmetic._replace(output_dtype=torch.float32)

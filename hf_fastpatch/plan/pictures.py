@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import torch
 
 Size: TypeAlias = tuple[int, int]  # height, width
+Region: TypeAlias = tuple[range, range]  # rows, columns
 Array: TypeAlias = Union[NDArray[Any], "torch.Tensor"]
 # A loaded RGB Pillow image, or a (channel, row, column) array with any strides.
 Pixels: TypeAlias = Image.Image | Array
@@ -32,6 +33,10 @@ class Stored:
 
 
 Picture: TypeAlias = Pixels | Stored
+
+
+def whole(size: Size) -> Region:
+    return range(size[0]), range(size[1])
 
 
 def size_of(picture: Picture) -> Size:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .pictures import Picture, Pixels, Size
+from .pictures import Picture, Pixels, Region, Size, whole
 
 CPU = torch.device("cpu")
 # 128 GiB of float32; 768 frames of 4K video at full size are 19 billion values.
@@ -91,8 +91,11 @@ class Geometry(NamedTuple):
     window: Window | None = None
 
     @property
-    def kept(self) -> Window:
-        return self.window or Window(0, 0, *self.resized)
+    def kept(self) -> Region:
+        if self.window is None:
+            return whole(self.resized)
+        top, left, height, width = self.window
+        return range(top, top + height), range(left, left + width)
 
 
 @dataclass(slots=True)

@@ -20,6 +20,13 @@ class Taps(NamedTuple):
     weights: NDArray[Any]
     precision: int  # fractional bits of integer weights
 
+    def only(self, outputs: range) -> tuple["Taps", range]:
+        """The taps of some outputs, and the inputs that they read, which they count from 0."""
+        kept = slice(outputs.start, outputs.stop)
+        starts, counts = self.starts[kept], self.counts[kept]
+        read = range(starts[0], starts[-1] + counts[-1])
+        return Taps(starts - starts[0], counts, self.weights[kept], self.precision), read
+
 
 def identity_taps(size: int, one: np.generic, precision: int) -> Taps:
     start = np.arange(size, dtype=np.int32)

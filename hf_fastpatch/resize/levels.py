@@ -14,7 +14,7 @@ from ..engines.native.float_axes import float_resize
 from ..engines.native.variants import TELLING_SIZES, Variant, candidates
 from ..engines.portable.writing import as_tensor
 from ..engines.threads import checking, parallel_map
-from ..plan.pictures import Picture, Size, size_of
+from ..plan.pictures import Picture, Size, size_of, whole
 from ..plan.plans import CPU, Frame
 from ..report.once import say_once
 from ..sources.arrays import plain
@@ -28,7 +28,8 @@ def _by_torch(picture: Picture, size: Size) -> torch.Tensor:
 
 
 def _by_kernel(isa: str, variant: Variant, picture: Picture, out: NDArray[np.float32]) -> None:
-    resize = float_resize(isa, variant, "bicubic", size_of(picture), size_of(out), divisor=1)
+    size, resized = size_of(picture), size_of(out)
+    resize, _ = float_resize(isa, variant, "bicubic", size, resized, whole(resized), divisor=1)
     core.write_rows(view_of(picture), resize, 0, out)
 
 
@@ -40,12 +41,11 @@ def _matches_torch(isa: str, variant: Variant) -> bool:
         pixels = random.integers(0, 256, (3, *size), np.uint8)
         floats = torch.from_numpy(pixels)[None].float()
         expected = torch.nn.functional.interpolate(floats, resized, mode="bicubic", antialias=True)
-        actual = np.empty((*resized, 3), np.float32)
-        resize = float_resize(isa, variant, "bicubic", size, resized, divisor=1)
-        one_pixel_patches, rows = (1, 1, 1, False), (0, resized[0])
-        arguments = one_pixel_patches, resized[1], rows, "float32", unchanged, actual, False
-        core.write_bands((view_of(pixels),), resize, *arguments)
-        if not np.array_equal(actual.transpose(2, 0, 1), expected[0].numpy()):
+        actual = np.empty((3, *resized), np.float32)
+        resize, _ = float_resize(isa, variant, "bicubic", size, resized, whole(resized), divisor=1)
+        arguments = resized, (0, resized[0]), "float32", unchanged, actual, False
+        core.write_planes(view_of(pixels), resize, *arguments)
+        if not np.array_equal(actual, expected[0].numpy()):
             return False
     return True
 

@@ -44,7 +44,9 @@ def _upright_and_opaque(picture: Stored) -> Pixels:
         pixels = picture.pixels
         if isinstance(pixels, Image.Image):
             return pixels if pixels.mode == "RGB" else pixels.convert("RGB")
-        return pixels[:3] if len(pixels) == 4 and not (picture.divisor or picture.factor) else pixels
+        return (
+            pixels[:3] if len(pixels) == 4 and not (picture.divisor or picture.factor) else pixels
+        )
     parts, side_by_side, blend = view_of(picture)
     joined = np.concatenate([part.transpose(1, 2, 0) for part in parts], int(side_by_side))
     if blend is not None:

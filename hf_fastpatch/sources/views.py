@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..plan.pictures import SIDEWAYS, Picture, Pixels, Stored
+from ..plan.pictures import SIDEWAYS, Picture, Pixels, Region, Stored
 from .pillow_memory import Borrowed, blocks_of
 
 if TYPE_CHECKING:
@@ -21,6 +21,19 @@ class View(NamedTuple):
     parts: tuple[NDArray[Any], ...]
     side_by_side: bool = False  # otherwise, one below another
     blend: NDArray[np.uint8] | None = None
+
+    def cropped(self, region: Region) -> "View":
+        (rows, columns), parts, top, left = region, [], 0, 0
+        for part in self.parts:
+            down = slice(max(rows.start - top, 0), max(rows.stop - top, 0))
+            across = slice(max(columns.start - left, 0), max(columns.stop - left, 0))
+            if (kept := part[:, down, across]).size:
+                parts.append(kept)
+            if self.side_by_side:
+                left += part.shape[2]
+            else:
+                top += part.shape[1]
+        return View(tuple(parts), self.side_by_side, self.blend)
 
 
 def tensor_view(tensor: "torch.Tensor") -> NDArray[Any]:

@@ -14,8 +14,8 @@ from hf_fastpatch.plan.taps import integer_taps
 
 
 def test_random_jobs_equal_the_numpy_reference_or_are_refused():
-    outcomes = Counter(map(fuzz_binding.check, range(600)))
-    assert outcomes["equalled the reference"] == 300
+    outcomes = Counter(map(fuzz_binding.check, range(1000)))
+    assert outcomes["equalled the reference"] == 500
     assert outcomes["refused"] > 50
 
 
@@ -74,8 +74,8 @@ def frame(*parts, side_by_side=False, blend=None):
 
 
 def resize(**changes):
-    arguments = {"isa": "scalar", "across": axis(isa="scalar"), "down": axis(), "divisor": 0}
-    return tuple((arguments | changes).values())
+    arguments = {"isa": "scalar", "across": axis(isa="scalar"), "down": axis()}
+    return tuple((arguments | {"divisor": 0, "factor": 0} | changes).values())
 
 
 def write_bands(**changes):
@@ -94,6 +94,21 @@ def write_bands(**changes):
     return arguments["out"]
 
 
+def write_planes(**changes):
+    arguments = {
+        "frame": frame(),
+        "resize": resize(),
+        "canvas": (9, 10),
+        "rows": (0, 9),
+        "element": "float32",
+        "values": np.ones((3, 256), np.float32),
+        "out": np.zeros(270, np.float32),
+        "streaming": False,
+    } | changes
+    _core.write_planes(*arguments.values())
+    return arguments["out"]
+
+
 def pixels_of_four(rows=8, width=8):
     return np.ones((rows, width, 4), np.uint8).transpose(2, 0, 1)
 
@@ -106,6 +121,7 @@ def write_rows(**changes):
 
 def test_the_unchanged_calls_are_valid():
     assert (write_bands() == 1).all()
+    assert write_planes().sum() == 3 * 64
     assert (write_rows()[3] == 0).all()
 
 
@@ -134,6 +150,7 @@ BAD_RESIZES = [
     resize(across=axis()),
     resize(down="taps"),
     resize(divisor=255),
+    resize(factor=0.5),
 ]
 
 
@@ -166,6 +183,37 @@ BAD_RESIZES = [
 def test_the_binding_refuses_bands_that_do_not_fit(changes):
     with pytest.raises(ValueError):
         write_bands(**changes)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"frame": bad} for bad in BAD_FRAMES),
+        *({"resize": bad} for bad in BAD_RESIZES),
+        {
+            "resize": ("scalar", None, None, 2, 2),
+            "frame": frame(noise(3, 8, 8)),
+            "values": np.ones(9, np.float32),
+        },
+        {"canvas": (15, 6)},
+        {"canvas": (6, 15), "rows": (0, 6)},
+        {"canvas": (2**62 + 9, 10)},
+        {"canvas": (9, 2**62 + 10)},
+        {"rows": (-1, 9)},
+        {"rows": (0, 10)},
+        {"rows": (5, 4)},
+        {"element": "float16"},
+        {"values": np.ones(767, np.float32)},
+        {"out": np.zeros(269, np.float32)},
+        {"out": np.zeros(540, np.float32)[::2]},
+        {"out": np.zeros(1081, np.uint8)[1:]},
+        {"out": np.frombuffer(bytes(1080), np.float32)},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_the_binding_refuses_planes_that_do_not_fit(changes):
+    with pytest.raises(ValueError):
+        write_planes(**changes)
 
 
 @pytest.mark.parametrize(

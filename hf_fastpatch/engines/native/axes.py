@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...plan.pictures import Picture, Size, size_of
+from ...plan.pictures import Picture, Region, Size, size_of, whole
 from ...plan.taps import Span, integer_taps
 from ...sources.views import view_of
 from .core import core
@@ -20,36 +20,72 @@ class Resize(NamedTuple):
     horizontal: object = None  # both None: the size stays
     vertical: object = None
     divisor: float = 0
+    factor: float = 0
+
+
+class Axis(NamedTuple):
+    taps: object
+    read: range  # the inputs, of which the taps count the first as 0
 
 
 @lru_cache(maxsize=128)
 def integer_axis(
-    library: str, filter: str, inputs: int, outputs: int, span: Span | None, isa: str | None
-) -> object:
+    library: str,
+    filter: str,
+    inputs: int,
+    outputs: int,
+    kept: range,
+    span: Span | None,
+    isa: str | None,
+) -> Axis:
     """`isa` is given for a horizontal axis, whose taps are laid out for its vectors."""
-    return core.make_axis(inputs, *integer_taps(library, filter, inputs, outputs, span), None, isa)
+    taps, read = integer_taps(library, filter, inputs, outputs, span), range(inputs)
+    if len(kept) < outputs:
+        taps, read = taps.only(kept)
+    return Axis(core.make_axis(len(read), *taps, None, isa), read)
+
+
+def cropping_byte_resize(
+    isa: str,
+    library: str,
+    filter: str,
+    size: Size,
+    resized: Size,
+    kept: Region,
+    spans: Spans = WHOLE,
+) -> tuple[Resize, Region]:
+    """The resize that gives the `kept` region, and the region of the source to give it."""
+    if size == resized and spans == WHOLE:
+        return Resize(isa), kept
+    down = integer_axis(library, filter, size[0], resized[0], kept[0], spans[0], None)
+    across = integer_axis(library, filter, size[1], resized[1], kept[1], spans[1], isa)
+    return Resize(isa, across.taps, down.taps), (down.read, across.read)
 
 
 def byte_resize(
     isa: str, library: str, filter: str, size: Size, resized: Size, spans: Spans = WHOLE
 ) -> Resize:
-    if size == resized and spans == WHOLE:
-        return Resize(isa)
-    return Resize(
-        isa,
-        integer_axis(library, filter, size[1], resized[1], spans[1], isa),
-        integer_axis(library, filter, size[0], resized[0], spans[0], None),
-    )
+    return cropping_byte_resize(isa, library, filter, size, resized, whole(resized), spans)[0]
 
 
 def in_pass_order(
-    isa: str, variant: Variant, filter: str, picture: Picture, resized: Size, spans: Spans = WHOLE
+    isa: str,
+    variant: Variant,
+    filter: str,
+    picture: Picture,
+    resized: Size,
+    spans: Spans = WHOLE,
+    rows: range | None = None,
 ) -> Picture:
-    """The kernel resizes across, then down. Where Pillow goes down first, this does that pass."""
+    """The kernel resizes across, then down. Where Pillow goes down first, this does that pass.
+
+    Given `rows`, it leaves the others unwritten.
+    """
     size = size_of(picture)
     if (size[1] == resized[1] and spans[1] is None) or not variant.vertical_first(size, resized):
         return picture
     shorter = np.empty((resized[0], size[1], 4), np.uint8).transpose(2, 0, 1)
     downwards = byte_resize(isa, "pillow", filter, size, (resized[0], size[1]), (spans[0], None))
-    core.write_rows(view_of(picture), downwards, 0, shorter)
+    rows = rows or range(resized[0])
+    core.write_rows(view_of(picture), downwards, rows.start, shorter[:, rows.start : rows.stop])
     return shorter[:3]

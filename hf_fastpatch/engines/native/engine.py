@@ -1,17 +1,16 @@
 """The native engine: cuts a plan into runs of bands for the C++ core."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from ...plan.pictures import Picture, Size, Stored, size_of
-from ...plan.plans import CPU, Plan, Slab, Steps
+from ...plan.pictures import Picture, Region, Stored, size_of
+from ...plan.plans import CPU, Geometry, Plan, Slab, Steps
 from ...sources.arrays import plain
 from ...sources.views import tensor_view, view_of
 from ..threads import parallel_map
 from ..values import ELEMENTS, kernel_values
-from .axes import Resize, byte_resize, in_pass_order
+from .axes import Resize, cropping_byte_resize, in_pass_order
 from .core import core
 from .float_axes import float_resize
 from .sharing import Task, share_out
@@ -21,8 +20,8 @@ from .variants import Variant
 _STREAMING_BYTES = 2 << 20
 
 
-def _divisor(picture: Picture) -> float:
-    return picture.divisor if isinstance(picture, Stored) else 0
+def _divisor_and_factor(picture: Picture) -> tuple[float, float]:
+    return (picture.divisor, picture.factor) if isinstance(picture, Stored) else (0, 0)
 
 
 @dataclass(frozen=True)
@@ -36,38 +35,41 @@ class NativeEngine:
         values, rows = kernel_values(steps, plan.input_dtype, out.dtype), tensor_view(out)
 
         def load(slab: Slab) -> list[Picture]:
-            return [self._prepared(steps, f.load(), slab.geometry.resized) for f in slab.frames]
+            return [self._prepared(steps, f.load(), slab.geometry) for f in slab.frames]
 
         def write_task(task: Task) -> None:
             slab, pictures, part, parts = task
             pictures = pictures or load(slab)
-            resized, (height, width) = slab.geometry.resized, slab.geometry.canvas
+            geometry, (height, width) = slab.geometry, slab.geometry.canvas
             bands = height // layout.block
-            first, stop = bands * part // parts, bands * (part + 1) // parts
-            core.write_bands(
-                tuple(map(view_of, pictures)),
-                self._resize(steps, floats, pictures, resized),
-                layout[:4],
-                width,
-                (first, stop),
-                element,
-                values,
-                rows[slab.rows].reshape(bands, -1)[first:stop],
-                streaming,
-            )
+            first, stop = share = bands * part // parts, bands * (part + 1) // parts
+            resize, read = self._resize(steps, floats, pictures[0], geometry)
+            views, target = tuple(map(view_of, pictures)), rows[slab.rows]
+            if layout.planar:
+                view = views[0].cropped(read) if geometry.window else views[0]
+                core.write_planes(
+                    view, resize, geometry.canvas, share, element, values, target, streaming
+                )
+            else:
+                target = target.reshape(bands, -1)[first:stop]
+                core.write_bands(
+                    views, resize, layout[:4], width, share, element, values, target, streaming
+                )
 
         parallel_map(write_task, *share_out(list(plan.slabs()), layout, out.itemsize, load))
 
-    def _prepared(self, steps: Steps, picture: Picture, resized: Size) -> Picture:
+    def _prepared(self, steps: Steps, picture: Picture, geometry: Geometry) -> Picture:
         """After whatever has to happen before the kernel's own horizontal and vertical pass."""
+        resized, rows = geometry.resized, geometry.kept[0]
         if self.variant.torch_resizes:
             return steps.resize(plain(picture), resized, CPU)
-        return in_pass_order(self.isa, self.variant, steps.filter, picture, resized)
+        return in_pass_order(self.isa, self.variant, steps.filter, picture, resized, rows=rows)
 
     def _resize(
-        self, steps: Steps, floats: bool, pictures: Sequence[Picture], resized: Size
-    ) -> Resize:
-        size, divisor = size_of(pictures[0]), _divisor(pictures[0])
+        self, steps: Steps, floats: bool, picture: Picture, geometry: Geometry
+    ) -> tuple[Resize, Region]:
+        sizes = size_of(picture), geometry.resized, geometry.kept
         if floats:
-            return float_resize(self.isa, self.variant, steps.filter, size, resized, divisor)
-        return byte_resize(self.isa, steps.library, steps.filter, size, resized)
+            scaling = _divisor_and_factor(picture)
+            return float_resize(self.isa, self.variant, steps.filter, *sizes, *scaling)
+        return cropping_byte_resize(self.isa, steps.library, steps.filter, *sizes)

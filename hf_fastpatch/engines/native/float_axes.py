@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...plan.pictures import Size
+from ...plan.pictures import Region, Size
 from ...plan.taps import RADIUS, Taps, identity_taps
-from .axes import Resize
+from .axes import Axis, Resize
 from .core import core
 from .variants import Variant
 
@@ -49,20 +49,29 @@ def float_taps(filter: str, inputs: int, outputs: int) -> Taps:
 
 
 @lru_cache(maxsize=64)
-def float_axis(filter: str, variant: Variant, inputs: int, outputs: int, isa: str | None) -> object:
+def float_axis(
+    filter: str, variant: Variant, inputs: int, outputs: int, kept: range, isa: str | None
+) -> Axis:
     assert variant.fused_from
-    taps = float_taps(filter, inputs, outputs)
-    return core.make_axis(inputs, *taps, variant.fused_from(taps.counts), isa)
+    taps, read = float_taps(filter, inputs, outputs), range(inputs)
+    if len(kept) < outputs:
+        taps, read = taps.only(kept)
+    return Axis(core.make_axis(len(read), *taps, variant.fused_from(taps.counts), isa), read)
 
 
 def float_resize(
-    isa: str, variant: Variant, filter: str, size: Size, resized: Size, divisor: float
-) -> Resize:
+    isa: str,
+    variant: Variant,
+    filter: str,
+    size: Size,
+    resized: Size,
+    kept: Region,
+    divisor: float,
+    factor: float = 0,
+) -> tuple[Resize, Region]:
+    """The resize that gives the `kept` region, and the region of the source to give it."""
     if size == resized:
-        return Resize(isa, divisor=divisor)
-    return Resize(
-        isa,
-        float_axis(filter, variant, size[1], resized[1], isa),
-        float_axis(filter, variant, size[0], resized[0], None),
-        divisor,
-    )
+        return Resize(isa, divisor=divisor, factor=factor), kept
+    down = float_axis(filter, variant, size[0], resized[0], kept[0], None)
+    across = float_axis(filter, variant, size[1], resized[1], kept[1], isa)
+    return Resize(isa, across.taps, down.taps, divisor, factor), (down.read, across.read)

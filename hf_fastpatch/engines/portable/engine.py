@@ -37,8 +37,8 @@ class PortableEngine:
         for (_, geometry, rows), pictures in loaded_slabs(list(plan.slabs())):
             resized = (steps.resize(picture, geometry.resized, out.device) for picture in pictures)
             if layout.planar:
-                top, left, height, width = geometry.kept
-                kept = next(resized)[:, top : top + height, left : left + width]
+                down, across = geometry.kept
+                kept = next(resized)[:, down.start : down.stop, across.start : across.stop]
                 write_planes(kept, steps.normalize, out[rows].view(3, *geometry.canvas))
             else:
                 frames = [_on_canvas(frame, geometry) for frame in resized]
