@@ -115,14 +115,35 @@ FASTPATCH_INLINE __m512i pack(const __m512i* v) {
 
 Blocks arrange(const Taps& taps) { return arrange_blocks(taps, {16, 64, 2}); }
 
+// Sums of neighbouring lanes: in each quarter, two from `a` and then two from `b`.
+FASTPATCH_INLINE __m512i add_pairs(__m512i a, __m512i b) {
+  const __m512 x = _mm512_castsi512_ps(a), y = _mm512_castsi512_ps(b);
+  return _mm512_add_epi32(_mm512_castps_si512(_mm512_shuffle_ps(x, y, 0x88)),
+                          _mm512_castps_si512(_mm512_shuffle_ps(x, y, 0xDD)));
+}
+
+// Puts the packed pixels of `split` blocks in order, with one line in each quarter.
+constexpr Permutation line_order(int split) {
+  Permutation result{};
+  const int per_block = 16 / split, per_quarter = 4 / split;
+  for (int i = 0; i < 64; ++i) {
+    const int line = i / 16, block = i % 16 / per_block, x = i % per_block;
+    result.from[i] = static_cast<uint8_t>(x / per_quarter * 16 +
+                                          (block * kLines + line) * per_quarter + x % per_quarter);
+  }
+  return result;
+}
+
+// Blocks go in groups that fill one vector with pixels, so that they share the work of packing.
 template <int Digits, int Split, int Steps>
 void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
                        uint8_t* const* out_lines, const Ahead& ahead, Backlog& backlog) {
+  constexpr int kGroup = Split ? Split : 1;
+  static constexpr Permutation kOrder = line_order(kGroup);
   const uint8_t* const in[kLines] = {in_lines[0], in_lines[1], in_lines[2], in_lines[3]};
   uint8_t* const out[kLines] = {out_lines[0], out_lines[1], out_lines[2], out_lines[3]};
   const __m512i precision = _mm512_set1_epi32(blocks.precision);
   const __m512i evens = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 0, 0, 0, 0, 0, 0, 0, 0);
-  const __m512i by_line = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
   const Index count = blocks.count, steps = Steps ? Steps : blocks.steps,
               split = Split ? Split : blocks.split;
   const Index per_block = 16 / split, per_window = Steps ? 4 : 2;
@@ -135,61 +156,79 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
   const __m512i zero = _mm512_setzero_si512(),
                 onwards = _mm512_set1_epi8(static_cast<char>(2 * split));
   NextLines next(ahead.line, kLines, ahead.bytes, count);
-  for (Index block = 0; block < count; ++block) {
-    next.step();
-    if (block % 4 == 0) backlog.advance();
-    __m512i sums[2][kLines] = {{half, half, half, half}, {zero, zero, zero, zero}};
-    for (Index first = 0; first < steps; first += per_window) {
-      const Index x = bases[block] + 2 * split * first;
-      const __m512i windows[kLines] = {load(in[0] + x), load(in[1] + x), load(in[2] + x),
-                                       load(in[3] + x)};
-      __m512i shuffle = load(shuffles + 64 * block);
-      for (int step = 0; step < per_window && first + step < steps;
-           ++step, weights += 32 * Digits) {
-        for (int r = 0; r < kLines; ++r) {
-          const __m512i pairs =
-              _mm512_maskz_permutexvar_epi8(0x5555555555555555, shuffle, windows[r]);
-          for (int d = 0; d < Digits; ++d)
-            sums[d][r] = _mm512_dpwssd_epi32(sums[d][r], pairs, load(weights + 32 * d));
+  for (Index group = 0; group < count; group += kGroup) {
+    if (group % 4 == 0) backlog.advance();
+    __m512i totals[kLines] = {zero, zero, zero, zero};
+#pragma GCC unroll 4
+    for (int member = 0; member < kGroup; ++member) {
+      const Index block = group + member;
+      if (block == count) break;
+      next.step();
+      __m512i sums[2][kLines] = {{half, half, half, half}, {zero, zero, zero, zero}};
+      for (Index first = 0; first < steps; first += per_window) {
+        const Index x = bases[block] + 2 * split * first;
+        const __m512i windows[kLines] = {load(in[0] + x), load(in[1] + x), load(in[2] + x),
+                                         load(in[3] + x)};
+        __m512i shuffle = load(shuffles + 64 * block);
+        for (int step = 0; step < per_window && first + step < steps;
+             ++step, weights += 32 * Digits) {
+          for (int r = 0; r < kLines; ++r) {
+            const __m512i pairs =
+                _mm512_maskz_permutexvar_epi8(0x5555555555555555, shuffle, windows[r]);
+            for (int d = 0; d < Digits; ++d)
+              sums[d][r] = _mm512_dpwssd_epi32(sums[d][r], pairs, load(weights + 32 * d));
+          }
+          shuffle = _mm512_add_epi8(shuffle, onwards);
         }
-        shuffle = _mm512_add_epi8(shuffle, onwards);
+      }
+      __m512i* const sum = sums[0];
+      for (int r = 0; Digits == 2 && r < kLines; ++r) {
+        sum[r] = _mm512_add_epi32(sum[r], _mm512_slli_epi32(sums[1][r], 16));
+      }
+      if constexpr (Split == 4) {
+        totals[member] = add_pairs(add_pairs(sum[0], sum[1]), add_pairs(sum[2], sum[3]));
+      } else if constexpr (Split == 2) {
+        totals[2 * member] = add_pairs(sum[0], sum[1]);
+        totals[2 * member + 1] = add_pairs(sum[2], sum[3]);
+      } else {
+        for (int r = 0; r < kLines; ++r) {
+          for (Index parts = split; parts > 1; parts /= 2) {
+            sum[r] = _mm512_permutexvar_epi32(
+                evens, _mm512_add_epi32(sum[r], _mm512_srli_epi64(sum[r], 32)));
+          }
+          totals[r] = sum[r];
+        }
       }
     }
-    __m512i totals[kLines];
-    for (int r = 0; r < kLines; ++r) {
-      __m512i total = sums[0][r];
-      if (Digits == 2) total = _mm512_add_epi32(total, _mm512_slli_epi32(sums[1][r], 16));
-      for (Index parts = split; parts > 1; parts /= 2) {
-        total =
-            _mm512_permutexvar_epi32(evens, _mm512_add_epi32(total, _mm512_srli_epi64(total, 32)));
-      }
-      totals[r] = _mm512_srav_epi32(total, precision);
-    }
-    const __m512i pixels = _mm512_permutexvar_epi32(by_line, pack(totals));
+    for (__m512i& total : totals) total = _mm512_srav_epi32(total, precision);
+    const __m512i pixels = _mm512_permutexvar_epi8(load(kOrder.from), pack(totals));
     const __m128i lines[kLines] = {
         _mm512_castsi512_si128(pixels), _mm512_extracti32x4_epi32(pixels, 1),
         _mm512_extracti32x4_epi32(pixels, 2), _mm512_extracti32x4_epi32(pixels, 3)};
     for (int r = 0; r < kLines; ++r) {
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(out[r] + block * per_block), lines[r]);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(out[r] + group * per_block), lines[r]);
     }
   }
 }
 
-// Downscales of up to 3.7 times have their steps unrolled, and four of those share a window.
-// 0 takes any split or number of steps.
+// Up to eight steps are unrolled where four of them can share a window. 0 takes any number.
+template <int Digits, int Split>
+auto unrolled_for(const Blocks& blocks) {
+  constexpr decltype(&horizontal_blocks<Digits, Split, 0>) kBySteps[] = {
+      horizontal_blocks<Digits, Split, 0>, horizontal_blocks<Digits, Split, 1>,
+      horizontal_blocks<Digits, Split, 2>, horizontal_blocks<Digits, Split, 3>,
+      horizontal_blocks<Digits, Split, 4>, horizontal_blocks<Digits, Split, 5>,
+      horizontal_blocks<Digits, Split, 6>, horizontal_blocks<Digits, Split, 7>,
+      horizontal_blocks<Digits, Split, 8>};
+  return kBySteps[blocks.steps <= 8 && blocks.spread + 8 * Split <= 64 ? blocks.steps : 0];
+}
+
 template <int Digits>
 auto horizontal_for(const Blocks& blocks) {
-  constexpr decltype(&horizontal_blocks<Digits, 0, 0>) kUnsplit[] = {
-      horizontal_blocks<Digits, 1, 0>, horizontal_blocks<Digits, 1, 1>,
-      horizontal_blocks<Digits, 1, 2>, horizontal_blocks<Digits, 1, 3>,
-      horizontal_blocks<Digits, 1, 4>, horizontal_blocks<Digits, 1, 5>,
-      horizontal_blocks<Digits, 1, 6>, horizontal_blocks<Digits, 1, 7>,
-      horizontal_blocks<Digits, 1, 8>};
-  if (blocks.split == 1)
-    return kUnsplit[blocks.steps <= 8 && blocks.spread + 8 <= 64 ? blocks.steps : 0];
-  if (blocks.split == 2) return horizontal_blocks<Digits, 2, 0>;
-  if (blocks.split == 4) return horizontal_blocks<Digits, 4, 0>;
-  return horizontal_blocks<Digits, 0, 0>;
+  if (blocks.split == 1) return unrolled_for<Digits, 1>(blocks);
+  if (blocks.split == 2) return unrolled_for<Digits, 2>(blocks);
+  if (blocks.split == 4) return unrolled_for<Digits, 4>(blocks);
+  return horizontal_blocks<Digits, 0, 0>;  // any split
 }
 
 void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
