@@ -1,6 +1,7 @@
 """Everything that we patch in other libraries. The manual's table is made from this one."""
 
 from ..processors.families import FAMILIES
+from ..processors.steps.targets import TARGETS
 from .children import bequeath
 from .patching import Patch
 from .registration import register_our_names
@@ -65,6 +66,7 @@ PATCHES = (
     _row(_VIDEOS, "BaseVideoProcessor.from_dict", "integrations.swapping:from_dict", _LOADING),
     _row(_VIDEOS, "BaseVideoProcessor.to_dict", "processors.options:to_dict", _SAVING),
     *_of_each_family(),
+    *(_row(*target) for target in TARGETS),
 
     _row(_FULL, "ProcessorMixin.__init__", "integrations.swapping:full_init", "Gives a processor whose parts are our subclasses its steps. A trusted export sets this too"),
     FULL_CALL,

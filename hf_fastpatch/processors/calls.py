@@ -2,13 +2,14 @@
 
 Our `preprocess` takes the options and gathers the inputs. Upstream's then resolves and checks the
 settings, and hands them to a private step, where ours makes a job of them. If that is declined,
-upstream's `preprocess` runs again, with our steps standing aside.
+upstream's `preprocess` runs again, over our fast versions of its shared steps.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -22,6 +23,7 @@ from ..report.switches import OFF, is_off
 from . import compat
 from .guards.overrides import BadSetting, ClassState, Declined, Doubted, Refused, state_of
 from .options import Options, applied, divided, leaves, refuse_overlap, take_options
+from .steps.scope import Taken, fast_steps
 
 if TYPE_CHECKING:
     from transformers import BatchFeature
@@ -36,22 +38,27 @@ class Part(Protocol):
 
 
 Keywords: TypeAlias = dict[str, Any]
-Preprocess: TypeAlias = Callable[..., "BatchFeature"]  # upstream's, bound to the processor
-UNSUPPORTED = "hf_fastpatch does not support this class"
+NOT_FUSED = "this class is not a fused one"
+_MORE_THAN_PICTURES = "the call has maps, annotations or positional settings"
 
 
 class Medium(NamedTuple):
     """What differs between images and videos."""
 
     gather: Callable[["Call", Any], list[Any]]
-    attempt: Callable[["Call", Preprocess], "BatchFeature"]
+    attempt: Callable[["Call"], "BatchFeature"]
     # The inputs and keywords in a form that upstream's own code reads rightly.
     for_upstream: Callable[["Call", list[Any], ExitStack], tuple[list[Any], Keywords]]
     check: Callable[["Call", bool], None]  # the conformance check; True is for floats
 
 
-class _Planned(Exception):
-    """Ends a call that was only to make its job."""
+class Outcome(NamedTuple):
+    """How a call was made."""
+
+    engine: str
+    reason: str | None
+    inputs: Any
+    call: "Call | None" = None
 
 
 @dataclass(slots=True)
@@ -61,6 +68,8 @@ class Call:
     medium: Medium
     options: Options
     kwargs: Keywords  # as they were given, less the options
+    upstream: Step  # the `preprocess` that ours stands before
+    args: tuple[None, ...] = ()  # for maps or annotations, of which there are none
     is_probe: bool = False  # of the conformance check
     plans_only: bool = False
     job: "Job | None" = None
@@ -68,12 +77,15 @@ class Call:
     inputs: list[Any] = field(default_factory=list)
     _resolving: bool = False
 
-    def resolve(self, preprocess: Preprocess) -> "BatchFeature":
+    def by_upstream(self, inputs: Any, kwargs: Keywords) -> "BatchFeature":
+        return self.upstream(self.processor, inputs, *self.args, **kwargs)
+
+    def resolve(self) -> "BatchFeature":
         """Upstream's validation imports a module at every call, so a fork waits for it."""
         first_use.acquire()
         self._resolving = True
         try:
-            return preprocess(self.inputs, **self.kwargs)
+            return self.by_upstream(self.inputs, self.kwargs)
         finally:
             self.resolved()
 
@@ -93,13 +105,23 @@ class Call:
             self.medium.check(self, floats)
             checked.add(floats)
         self.job = job
-        if self.plans_only:
-            raise _Planned
-        return job.result(self.options.out)
+        return job.without_values() if self.plans_only else job.result(self.options.out)
 
 
 ASIDE = "aside"
 _current: ContextVar[Call | str | None] = ContextVar("call", default=None)
+_rehearsed: ContextVar[list[Outcome] | None] = ContextVar("rehearsed", default=None)
+
+
+@contextmanager
+def rehearsal() -> Iterator[list[Outcome]]:
+    """Within it, a fused call makes all but its pixel values. Calls are listed, and not counted."""
+    outcomes: list[Outcome] = []
+    token = _rehearsed.set(outcomes)
+    try:
+        yield outcomes
+    finally:
+        _rehearsed.reset(token)
 
 
 @contextmanager
@@ -127,7 +149,7 @@ def is_attached(part: object) -> bool:
     return state is not None and state.attached
 
 
-def _fused(call: Call, preprocess: Preprocess, inputs: Any) -> "BatchFeature":
+def _fused(call: Call, inputs: Any) -> "BatchFeature":
     forced()  # here, so that no check can take its error for a reason to fall back
     if not call.state.reads_in_its_own_way:
         call.inputs = call.medium.gather(call, inputs)
@@ -141,9 +163,7 @@ def _fused(call: Call, preprocess: Preprocess, inputs: Any) -> "BatchFeature":
     if isinstance(resample := call.setting("resample"), int) and not 0 <= resample <= 5:
         raise BadSetting(f"resample={resample} is not a filter; use a PIL.Image.Resampling")
     try:
-        result = call.medium.attempt(call, preprocess)
-    except _Planned:
-        return compat.no_result()
+        result = call.medium.attempt(call)
     except (BadSetting, Declined):
         raise
     except Exception:
@@ -160,7 +180,13 @@ def _on_cpu(value: Any) -> Any:
     return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
-def _by_upstream(call: Call, preprocess: Preprocess, inputs: Any) -> "BatchFeature":
+def _over_steps(run: Callable[[], Any]) -> tuple[Any, str]:
+    """The result of upstream's code, and the engine to name for it."""
+    with nullcontext(Taken()) if is_off() else fast_steps() as taken:
+        return run(), "steps" if taken.steps else "upstream"
+
+
+def _by_upstream(call: Call, inputs: Any) -> tuple["BatchFeature", str]:
     kwargs, options, device = call.kwargs, call.options, None
     with ExitStack() as scope:
         if call.inputs:
@@ -172,31 +198,32 @@ def _by_upstream(call: Call, preprocess: Preprocess, inputs: Any) -> "BatchFeatu
             device = call.setting("device") or getattr(first, "device", "cpu")
             inputs, kwargs = _on_cpu(inputs), {**kwargs, "device": "cpu"}
         try:
-            result = preprocess(inputs, **kwargs)
+            result, engine = _over_steps(lambda: call.by_upstream(inputs, kwargs))
         except (ArithmeticError, RuntimeError, ValueError) as error:
             if isinstance(call.declined, Doubted):
                 raise Refused(call.declined.refusal) from error
             raise
-    if (key := call.state.family.values_key) in result:
+    if isinstance(result, Mapping) and (key := call.state.family.values_key) in result:
         result[key] = applied(options, result[key], device)
-    return result
+    return result, engine
 
 
-def make(call: Call, preprocess: Preprocess, inputs: Any) -> "BatchFeature":
+def _make(call: Call, inputs: Any) -> tuple["BatchFeature", Outcome | None]:
     token = _current.set(call)
     try:
         try:
-            return _fused(call, preprocess, inputs)
+            result, job = _fused(call, inputs), call.job
+            return result, job and Outcome(job.choice.name, job.choice.reason, inputs, call)
         except Declined as declined:
             call.job, call.declined = None, declined.with_traceback(None)
-        result = _by_upstream(call, preprocess, inputs)
+        result, engine = _by_upstream(call, inputs)
     finally:
         _current.reset(token)
     if call.declined.surprising and not has_said("attaching"):
         name, reason = type(call.processor).__name__, call.declined.reason
-        message = f"transformers' own code runs for {name}, at its own speed: {reason}."
+        message = f"transformers' own code runs for {name}, which is slower: {reason}."
         say_once(message, topic=call.state.upstream)
-    return result
+    return result, Outcome(engine, call.declined.reason, call.inputs or inputs, call)
 
 
 def _traced(
@@ -219,22 +246,28 @@ def enter(
         return _traced(upstream, part, inputs, args, kwargs)
     if is_aside() or call_on(part):  # the second, where we are attached in both ways
         return upstream(part, inputs, *args, **kwargs)
-    start, route = perf_counter(), type(part).__name__
-    if (state := state_of(type(part))) is None:
+    start, state, rehearsed = perf_counter(), state_of(type(part)), _rehearsed.get()
+    has_more = any(arg is not None for arg in args) or any(
+        kwargs.get(name) is not None for name in ("videos", "image_like_kwargs")
+    )
+    outcome: Outcome | None
+    if state and not has_more:
+        call = Call(part, state, medium, take_options(part, kwargs), kwargs, upstream, args)
+        call.plans_only = rehearsed is not None
+        result, outcome = _make(call, inputs)
+    else:
         with within(ASIDE):
-            result = upstream(part, inputs, *args, **kwargs)
-        note(route, "upstream", UNSUPPORTED, len(leaves(inputs)), perf_counter() - start)
-        return result
-    # Positional settings and `videos` belong to older versions.
-    if any(arg is not None for arg in args) or kwargs.get("videos") is not None:
-        with within(ASIDE):
-            return _traced(upstream, part, inputs, args, kwargs)
-
-    call = Call(part, state, medium, take_options(part, kwargs), kwargs)
-    result = make(call, lambda inputs, **kwargs: upstream(part, inputs, *args, **kwargs), inputs)
-    if job := call.job:
-        note(route, job.choice.name, job.choice.reason, job.pictures, perf_counter() - start)
-    elif call.declined:
-        pictures = len(leaves(call.inputs or inputs))
-        note(route, "upstream", call.declined.reason, pictures, perf_counter() - start)
+            result, engine = _over_steps(
+                partial(_traced, upstream, part, inputs, args, kwargs)
+                if state
+                else partial(upstream, part, inputs, *args, **kwargs)
+            )
+        reason = OFF if is_off() else _MORE_THAN_PICTURES if state else NOT_FUSED
+        outcome = Outcome(engine, reason, inputs)
+    if outcome and rehearsed is not None:
+        rehearsed.append(outcome)
+    elif outcome:
+        job = outcome.call and outcome.call.job
+        pictures = job.pictures if job else len(leaves(outcome.inputs))
+        note(type(part).__name__, outcome.engine, outcome.reason, pictures, perf_counter() - start)
     return result

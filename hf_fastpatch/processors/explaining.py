@@ -1,23 +1,27 @@
 """`explain`: what a call would do, and on which engine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from ..attaching import Step
 from ..plan.pictures import Size
 from ..report.tables import Row, Table
 from ..sources.arrays import is_array
-from . import compat, image, video
-from .calls import UNSUPPORTED, Call, Keywords, Part, is_attached, make
+from . import compat, image
+from .calls import NOT_FUSED, Call, Keywords, Outcome, Part, is_attached, rehearsal
 from .full import GROUPS
 from .fusing.job import Job
 from .fusing.settings import layout_of, token_of
-from .guards.overrides import state_of
+from .guards.overrides import is_foreign, is_ours, state_of
 from .inputs.frames import Reading, read_frame
-from .options import INSTANCE_OPTIONS, take_options
+from .options import INSTANCE_OPTIONS
+
+_OFF = "hf_fastpatch is not on for it; "
+_ORDINARY_SIDE = 512
 
 
 @dataclass(frozen=True)
@@ -45,34 +49,45 @@ class Readiness(Row):
 
 
 def _records_of(job: Job) -> list[Record]:
-    choice, (depth, side) = job.choice, job.settings.token
+    choice, (depth, side), layout = job.choice, job.settings.token, job.plan.layout
     records = []
     for clip in job.plan.clips:
-        time, height, width = grid = clip.grid(job.plan.layout)
+        time, height, width = grid = clip.grid(layout)
         tokens = -(-time // depth) * height * width // side**2
+        patches = (None, None) if layout.planar else (grid, tokens)
         how = choice.name, choice.isa, choice.reason
-        records.append(Record(clip.size, clip.geometry.resized, grid, tokens, *how))
+        records.append(Record(clip.size, clip.geometry.resized, *patches, *how))
     return records
 
 
-def _size_of_input(call: Call, item: object) -> Size | None:
+def _size_of_input(call: Call | None, item: object) -> Size | None:
     picture = item[0] if isinstance(item, list) else item
     if isinstance(picture, Image.Image):
         return picture.height, picture.width
-    return read_frame("input", picture, Reading.of(call)).size if is_array(picture) else None
+    if call and call.inputs and is_array(picture):
+        return read_frame("input", picture, Reading.of(call)).size
+    return None
 
 
-def _records_of_upstream(call: Call, result: Any, reason: str) -> list[Record]:
-    family, how = call.state.family, ("upstream", None, f"upstream's own code runs: {reason}")
-    grids: list[Any] = next(
-        (result[key].tolist() for key in result if key.endswith("grid_thw")), []
-    )
-    inputs = call.inputs if family.is_video else image.flatten(call.inputs)
-    sizes = [_size_of_input(call, item) for item in inputs or [None] * max(len(grids), 1)]
-    if len(grids) != len(sizes):
+def _is_for_video(part: Part) -> bool:
+    return any(cls.__name__ == "BaseVideoProcessor" for cls in type(part).__mro__)
+
+
+def _records_of_upstream(part: Part, outcome: Outcome, result: Any) -> list[Record]:
+    call, how = outcome.call, (outcome.engine, None, f"upstream's own code runs: {outcome.reason}")
+    keys = list(result) if isinstance(result, Mapping) else []
+    grids: list[Any] = next((result[k].tolist() for k in keys if k.endswith("grid_thw")), [])
+    if not _is_for_video(part):
+        inputs = image.flatten(outcome.inputs)
+    elif call and call.inputs:
+        inputs = call.inputs
+    else:
+        inputs = [None] * max(len(grids), 1)
+    sizes = [_size_of_input(call, item) for item in inputs]
+    if not call or len(grids) != len(sizes):
         return [Record(size, None, None, None, *how) for size in sizes]
-    patch = layout_of(family, call.processor, call.kwargs).patch
-    _, side = token_of(family, call.processor, call.kwargs)
+    patch = layout_of(call.state.family, part, call.kwargs).patch
+    _, side = token_of(call.state.family, part, call.kwargs)
     return [
         Record(size, (h * patch, w * patch), (t, h, w), t * h * w // side**2, *how)
         for size, (t, h, w) in zip(sizes, grids, strict=True)
@@ -80,32 +95,50 @@ def _records_of_upstream(call: Call, result: Any, reason: str) -> list[Record]:
 
 
 def _why_not_ours(part: Part) -> str | None:
-    if (state := state_of(type(part))) is None:
-        return UNSUPPORTED
-    if is_attached(part):
+    state = state_of(type(part))
+    if is_attached(part) if state else any(map(is_ours, _entries(part))):
         return None
+    if not state:
+        is_part = any(cls.__name__ == "BaseImageProcessor" for cls in type(part).__mro__)
+        return _OFF + "call enable()" if is_part else "it is not an image or video processor"
     if type(part) is state.upstream:
-        return "hf_fastpatch is not on for it; call enable(), or swap_in on it"
-    return "hf_fastpatch is not on for it; call enable(), which also covers subclasses"
+        return _OFF + "call enable(), or swap_in on it"
+    return _OFF + "call enable(), which also covers subclasses"
+
+
+def _entries(part: Part) -> list[Step]:
+    return [vars(cls)["preprocess"] for cls in type(part).__mro__ if "preprocess" in vars(cls)]
 
 
 def _explain_part(part: Part, inputs: object, kwargs: Keywords) -> list[Record]:
-    if (reason := _why_not_ours(part)) or not (state := state_of(type(part))):
+    if reason := _why_not_ours(part):
         raise TypeError(f"cannot explain a call of {type(part).__name__}: {reason}")
-    medium = video.VIDEOS if state.family.is_video else image.IMAGES
-    options = take_options(part, kwargs)._replace(out=None)
-    call = Call(part, state, medium, options, kwargs, plans_only=True)
-    result = make(call, partial(state.upstream.preprocess, part), inputs)
-    if call.declined:  # only running upstream's code can tell what an override does
-        return _records_of_upstream(call, result, call.declined.reason)
-    return _records_of(call.job) if call.job else []
+    entries = _entries(part)
+    if state_of(type(part)):  # a user's own `preprocess` might work on the values, which are absent
+        entries = [entry for entry in entries if not is_foreign(entry)] or entries
+    with rehearsal() as outcomes:  # only running upstream's code can tell what an override does
+        result = entries[0](part, inputs, **kwargs)
+    if not outcomes and not state_of(type(part)):
+        outcomes = [Outcome("upstream", "it has a `preprocess` of its own", inputs)]
+    return [
+        record
+        for outcome in outcomes
+        for record in (
+            _records_of(outcome.call.job)
+            if outcome.call and outcome.call.job
+            else _records_of_upstream(part, outcome, result)
+        )
+    ]
 
 
 def _readiness(part: Part, kwargs: Keywords) -> Readiness:
     name = type(part).__name__
-    if (reason := _why_not_ours(part)) or not (state := state_of(type(part))):
+    if reason := _why_not_ours(part):
         return Readiness(name, False, "upstream", None, reason)
-    side = 2 * layout_of(state.family, part, kwargs).block * 3
+    if not (state := state_of(type(part))):
+        return Readiness(name, True, "steps", None, NOT_FUSED)
+    layout = layout_of(state.family, part, kwargs)
+    side = _ORDINARY_SIDE if layout.planar else 2 * layout.block * 3
     frames = np.zeros((4, side, side, 3), np.uint8)
     kwargs = {**kwargs, "input_data_format": "channels_last"}
     if state.family.is_video:

@@ -12,7 +12,7 @@ from ..sources.arrays import is_array
 from ..sources.images.files import FileImage, open_image
 from ..sources.locations import is_locatable
 from . import compat
-from .calls import Call, Keywords, Medium, Part, Preprocess, call_on, enter, is_aside
+from .calls import Call, Keywords, Medium, Part, call_on, enter, is_aside
 from .fusing.job import plan_job
 from .fusing.settings import Settings, key_of, resolve
 from .guards import conformance
@@ -89,7 +89,7 @@ def fuse(upstream: Step, processor: Part, /, *args: Any, **arguments: Any) -> "B
     return _finish(call, resolve(call, arguments))
 
 
-def _attempt(call: Call, preprocess: Preprocess) -> "BatchFeature":
+def _attempt(call: Call) -> "BatchFeature":
     """Resolving weighs on a small image, so it is redone only when something has changed."""
     key, remembered = key_of(call), call.state.settings
     if settings := remembered.get(key):
@@ -97,7 +97,7 @@ def _attempt(call: Call, preprocess: Preprocess) -> "BatchFeature":
     if compat.goes_image_by_image(call.state.upstream):
         result = _finish(call, resolve(call, compat.arguments_for_one(call.processor, call.kwargs)))
     else:
-        result = call.resolve(preprocess)
+        result = call.resolve()
     if key and call.job:
         if len(remembered) >= _REMEMBERED_SETTINGS:
             remembered.clear()

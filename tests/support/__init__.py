@@ -19,10 +19,7 @@ from torchvision.transforms.v2.functional._geometry import _do_native_uint8_resi
 
 import hf_fastpatch
 from hf_fastpatch.hub.presets import PRESETS
-from hf_fastpatch.processors.calls import Call, make
-from hf_fastpatch.processors.guards.overrides import state_of
-from hf_fastpatch.processors.image import IMAGES
-from hf_fastpatch.processors.options import take_options
+from hf_fastpatch.processors.calls import rehearsal
 
 ROOT = Path(__file__).parents[2]
 TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -202,10 +199,9 @@ def write_mp4(path, frames=24, height=64, width=96):
 
 
 def plan_of(processor, images, **kwargs):
-    state = state_of(type(processor))
-    call = Call(processor, state, IMAGES, take_options(processor, kwargs), kwargs, plans_only=True)
-    make(call, processor.preprocess, images)
-    return call.job.plan
+    with rehearsal() as outcomes:
+        processor(images, **kwargs)
+    return outcomes[0].call.job.plan
 
 
 def counted(call):

@@ -45,9 +45,16 @@ class Job:
         return out
 
     def result(self, out: Any = None) -> Any:
+        return self._around(self._values(out))
+
+    def without_values(self) -> Any:
+        shape = (sum([outline.shape[0] for outline in self.outlines]), *self.outlines[0].shape[1:])
+        return self._around(torch.zeros((), dtype=self.plan.output_dtype, device=CPU).expand(shape))
+
+    def _around(self, values: Any) -> Any:
         first, wanted = self.outlines[0], self.settings.return_tensors
         as_array = first.as_array if wanted is None else wanted != "pt"
-        values = as_returned(self._values(out), as_array)
+        values = as_returned(values, as_array)
         if first.as_list and wanted is None:
             values = list(values)
         data = {

@@ -1,7 +1,6 @@
 """Once per class and kind of call, our whole result must equal upstream's on small probes."""
 
 from enum import Enum
-from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -92,14 +91,13 @@ def _conforms(call: Call, floats: bool) -> bool:
         del probe.sample_frames
 
     inputs = _probes(call, side, layout.temporal, floats)
-    preprocess = partial(call.state.upstream.preprocess, probe)
     with within(ASIDE):
-        theirs = preprocess(inputs, **kwargs)
+        theirs = call.upstream(probe, inputs, *call.args, **kwargs)
     for _ in range(1 if family.is_video else 2):  # an image's second call remembers its settings
-        ours = Call(probe, call.state, call.medium, Options(), kwargs, is_probe=True)
-        ours.inputs = call.medium.gather(ours, inputs)
+        ours = Call(probe, call.state, call.medium, Options(), kwargs, call.upstream, call.args)
+        ours.is_probe, ours.inputs = True, call.medium.gather(ours, inputs)
         with within(ours):
-            result = call.medium.attempt(ours, preprocess)
+            result = call.medium.attempt(ours)
         if ours.job is None or not same_result(result, theirs):
             return False
     return True

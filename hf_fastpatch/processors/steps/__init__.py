@@ -1,0 +1,1 @@
+"""The second tier: upstream's own code, over fast versions of its shared steps."""

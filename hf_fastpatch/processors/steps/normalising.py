@@ -1,0 +1,179 @@
+"""Rescaling and normalising. For bytes, the values are upstream's own, from its run on 0..255."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...attaching import Step
+from ...plan.pictures import Array
+from .strides import Form, form_of, hold, is_large, kind_of, pictures_in, pixels_of
+from .taken import can_run, counted, is_on, is_stock, learnt, method_of
+from .writing import Work, Writer, writer_for
+
+Write: TypeAlias = Callable[[list[NDArray[Any]], NDArray[Any]], None]
+Constants: TypeAlias = tuple[NDArray[np.float32], NDArray[np.float32]]  # means and deviations
+
+_FEWEST_PIXELS = 200 * 200
+_FEWEST_IN_PLANES = 3 * 400 * 400  # values in all: torch is quick on planes
+_VALUES_AT_ONCE = 1 << 16  # they stay in cache between the two operations
+_FUSED = ("images", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+_CALLED = ("rescale", "normalize")
+
+
+def _by_rows(constants: Constants, pictures: list[NDArray[Any]], out: NDArray[Any]) -> None:
+    """Upstream's inner loop covers one pixel's three channels, and this one covers a row."""
+    _, height, width, _ = out.shape
+    mean, deviation = (np.tile(values, width) for values in constants)
+    step = max(1, _VALUES_AT_ONCE // (3 * width))
+    with np.errstate(all="ignore"):
+        for picture, pixels in zip(pictures, out, strict=True):
+            source, rows = (
+                picture.transpose(1, 2, 0).reshape(height, -1),
+                pixels.reshape(height, -1),
+            )
+            for top in range(0, height, step):
+                part = rows[top : top + step]
+                part[:] = source[top : top + step]
+                part -= mean
+                part /= deviation
+
+
+def _as_if_planes(writer: Writer, pictures: list[NDArray[Any]], out: NDArray[Any]) -> None:
+    """Where all channels have one table, it does not matter which of them a byte is in."""
+    shape = pictures[0].shape
+    dense = [np.ascontiguousarray(p.transpose(1, 2, 0)).reshape(shape) for p in pictures]
+    writer.planes(dense, out.reshape(-1, *shape))
+
+
+def _for_bytes(
+    theirs: Callable[[NDArray[Any]], Array], form: Form, constants: Callable[[], Constants]
+) -> Write | None:
+    ramp = np.tile(np.arange(256, dtype=np.uint8), (3, 1, 1))
+    table = np.asarray(theirs(ramp.copy()))
+    if not form.interleaved or table[0].tobytes() == table[1].tobytes() == table[2].tobytes():
+        writer = writer_for(Work(table=table.tobytes()))
+        return writer and (partial(_as_if_planes, writer) if form.interleaved else writer.planes)
+    write, ours = partial(_by_rows, constants()), np.empty((1, 1, 256, 3), np.float32)
+    write([ramp], ours)
+    return write if ours[0].transpose(2, 0, 1).tobytes() == table.tobytes() else None
+
+
+def _key(value: Any) -> Hashable:
+    """Upstream rounds equal numbers of different types differently. TypeError for other things."""
+    if type(value) in (tuple, list):
+        return type(value), *map(_key, value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return type(value), repr(value)
+    raise TypeError
+
+
+def _three(values: Any) -> NDArray[np.float32]:
+    return np.broadcast_to(np.array(values, np.float32), 3)
+
+
+def _mapped(
+    upstream: Step,
+    processor: object,
+    given: dict[str, Any],
+    name: str,
+    constants: Callable[[], Constants],
+    dtype: type = np.uint8,
+) -> Array | None:
+    """Upstream's result for the arguments `given`, where the one of that name holds the pixels."""
+    image = given.get(name)
+    if not is_large(image, _FEWEST_PIXELS) or (pixels := pixels_of(image, dtype)) is None:
+        return None
+    is_tensor = isinstance(image, torch.Tensor)
+    if pixels.strides[-1] == pixels.itemsize and pixels.size < _FEWEST_IN_PLANES:
+        return None
+    if (kind := kind_of(pixels)) is None or not is_stock(upstream) or not can_run():
+        return None
+    try:
+        settings = tuple((key, _key(value)) for key, value in given.items() if key != name)
+    except TypeError:
+        return None
+
+    def theirs(pixels: NDArray[Any]) -> Any:
+        return upstream(
+            processor, **{**given, name: torch.from_numpy(pixels) if is_tensor else pixels}
+        )
+
+    def written(form: Form, write: Write, pixels: NDArray[Any]) -> Array:
+        return form.filled(pixels.shape, partial(write, pictures_in(pixels)))
+
+    def probe() -> tuple[Form, Write] | None:
+        small = kind.miniature(dtype)
+        expected = theirs(small)
+        form = form_of(expected, small)
+        if not form or form.dtype != np.float32 or tuple(expected.shape) != small.shape:
+            return None
+        if dtype is np.uint8:
+            write = _for_bytes(theirs, form, constants)
+        else:
+            write = partial(_by_rows, constants()) if form.interleaved else None
+        if not write:
+            return None
+        hold("normalisation", written(form, write, small), expected)
+        return form, write
+
+    found = learnt((upstream, is_tensor, dtype, kind, settings), probe)
+    return counted(written(*found, pixels)) if found else None
+
+
+def _named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Empty for a call that does not fit the names."""
+    given = dict(zip(names, args, strict=False), **kwargs)
+    return given if len(given) == len(args) + len(kwargs) else {}
+
+
+def _keeps_shared_steps(upstream: Step, processor: object) -> bool:
+    """A class's own `normalize` need not treat each value by itself, even one of transformers'."""
+    home = getattr(upstream, "__globals__", None)
+    fuse = getattr(method_of(processor, "_fuse_mean_std_and_rescale_factor"), "__wrapped__", None)
+    methods = fuse, *(method_of(processor, name) for name in _CALLED)
+    return all(getattr(method, "__globals__", ()) is home for method in methods)
+
+
+def rescale_and_normalize(upstream: Step, processor: object, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_on():
+        return upstream(processor, *args, **kwargs)
+    given = _named(_FUSED, args, kwargs)
+
+    def constants() -> Constants:
+        unscale = np.float32(1 / given["rescale_factor"] if given["do_rescale"] else 1)
+        return _three(given["image_mean"]) * unscale, _three(given["image_std"]) * unscale
+
+    if is_large(given.get("images"), _FEWEST_PIXELS) and _keeps_shared_steps(upstream, processor):
+        result = _mapped(upstream, processor, given, "images", constants)
+        if result is not None:
+            return result
+    return upstream(processor, *args, **kwargs)
+
+
+def _of_arrays(
+    names: tuple[str, ...],
+    dtype: type,
+    upstream: Step,
+    processor: object,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if not is_on():
+        return upstream(processor, *args, **kwargs)
+    given = _named(names, args, kwargs)
+
+    def constants() -> Constants:
+        return _three(given["mean"]), _three(given["std"])
+
+    result = _mapped(upstream, processor, given, "image", constants, dtype)
+    return upstream(processor, *args, **kwargs) if result is None else result
+
+
+# The Pillow back end takes the two steps one after the other.
+rescale = partial(_of_arrays, ("image", "scale"), np.uint8)
+normalize = partial(_of_arrays, ("image", "mean", "std"), np.float32)

@@ -1,0 +1,102 @@
+"""The resize of bytes, for tensors and for the Pillow back end's arrays."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from ...attaching import Step, unpatched
+from ...plan.pictures import Array, Size
+from ...rebinding import rebound
+from .strides import RESIZED, SIDES, Form, form_of, hold, is_large, kind_of, pictures_in, pixels_of
+from .taken import can_run, counted, is_on, is_stock, learnt
+from .writing import Work, Writer, writer_for
+
+_FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # as `Image.Resampling` numbers them
+# A size that is new costs us its taps, which a smaller picture does not repay.
+_FEWEST_PIXELS = 400 * 400
+
+
+def _written(writer: Writer, form: Form, pixels: NDArray[np.uint8], size: Size) -> Array:
+    write = writer.pixels if form.interleaved else writer.planes
+    return form.filled((*pixels.shape[:-2], *size), partial(write, pictures_in(pixels)))
+
+
+def _resized(
+    theirs: Callable[[Any, Any], Array],
+    key: object,
+    library: Literal["torch", "pillow"],
+    filter: Any,
+    image: object,
+    size: Any,
+) -> Array | None:
+    """`key` stands for all that `theirs` depends on."""
+    filter = _FILTERS.get(filter) if isinstance(filter, int) else getattr(filter, "value", filter)
+    if filter not in _FILTERS.values() or type(size) not in (tuple, list) or len(size) != 2:
+        return None
+    if not all(type(side) is int and side in SIDES for side in size):
+        return None
+    pixels = pixels_of(image)
+    if pixels is None or pixels.shape[-2:] == tuple(size) or not can_run():
+        return None
+    if (kind := kind_of(pixels)) is None:
+        return None
+
+    def probe() -> tuple[Writer, Form] | None:
+        small = kind.miniature()
+        expected = theirs(torch.from_numpy(small) if library == "torch" else small, RESIZED)
+        writer, form = writer_for(Work(library, filter), resizes=True), form_of(expected, small)
+        if not (writer and form):
+            return None
+        hold("resize", _written(writer, form, small, RESIZED), expected)
+        return writer, form
+
+    found = learnt((key, filter, kind), probe)
+    return counted(_written(*found, pixels, (size[0], size[1]))) if found else None
+
+
+def resize_tensor(theirs: Step, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """In the place of torchvision's resize of a plain tensor."""
+    if is_on() and is_large(image, _FEWEST_PIXELS) and not args:
+        rest = dict(kwargs)
+        size, filter = rest.pop("size", None), rest.pop("interpolation", None)
+        if rest == {"max_size": None, "antialias": True}:
+
+            def resize(image: Any, size: Size) -> Any:
+                return theirs(image, **{**kwargs, "size": size})
+
+            if (result := _resized(resize, theirs, "torch", filter, image, size)) is not None:
+                return result
+    return theirs(image, *args, **kwargs)
+
+
+def _resize_array(theirs: Step, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+    rest = dict(kwargs)
+    size, filter = rest.pop("size", None), rest.pop("resample", None)
+    first = dict.fromkeys(("data_format", "input_data_format"), "channels_first")
+    if not args and isinstance(filter, int) and rest == {"reducing_gap": None, **first}:
+
+        def resize(image: Any, size: Size) -> Any:
+            return theirs(image, **{**kwargs, "size": size})
+
+        if (result := _resized(resize, theirs, "pillow", filter, image, size)) is not None:
+            return result
+    return theirs(image, *args, **kwargs)
+
+
+def resize_array(upstream: Step, processor: object, /, *args: Any, **kwargs: Any) -> Any:
+    """In the place of the Pillow back end's `resize`, which still works out the size."""
+    image = args[0] if args else kwargs.get("image")
+    if is_on() and type(image) is np.ndarray and is_large(image, _FEWEST_PIXELS):
+        theirs = getattr(upstream, "__globals__", {}).get("np_resize")
+        if theirs and is_stock(theirs) and _is_pillows(Image.Image.resize):
+            upstream = rebound(upstream, np_resize=partial(_resize_array, theirs))
+    return upstream(processor, *args, **kwargs)
+
+
+def _is_pillows(function: Step) -> bool:
+    return getattr(unpatched(function), "__globals__", None) is vars(Image)
