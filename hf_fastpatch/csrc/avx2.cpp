@@ -41,6 +41,10 @@ struct Floats {
   static void stream_first(float* out, __m256 v, Index) {
     _mm_stream_ps(out, _mm256_castps256_ps128(v));
   }
+  static __m256 byte_of(__m256 v, int k) {
+    const __m256i shifted = _mm256_srli_epi32(_mm256_castps_si256(v), 8 * k);
+    return _mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(255)));
+  }
   static __m256 all(float value) { return _mm256_set1_ps(value); }
   static __m256 add(__m256 a, __m256 b) { return _mm256_add_ps(a, b); }
   static __m256 sub(__m256 a, __m256 b) { return _mm256_sub_ps(a, b); }

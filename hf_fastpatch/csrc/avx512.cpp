@@ -27,6 +27,10 @@ struct Floats {
     if (n > 4) _mm_stream_ps(out + 4, _mm512_extractf32x4_ps(v, 1));
     if (n > 8) _mm_stream_ps(out + 8, _mm512_extractf32x4_ps(v, 2));
   }
+  static __m512 byte_of(__m512 v, int k) {
+    const __m512i shifted = _mm512_srli_epi32(_mm512_castps_si512(v), 8 * k);
+    return _mm512_cvtepi32_ps(_mm512_and_si512(shifted, _mm512_set1_epi32(255)));
+  }
   static __m512 all(float value) { return _mm512_set1_ps(value); }
   static __m512 add(__m512 a, __m512 b) { return _mm512_add_ps(a, b); }
   static __m512 sub(__m512 a, __m512 b) { return _mm512_sub_ps(a, b); }

@@ -166,22 +166,22 @@ FASTPATCH_INLINE void to_columns(const float* const* in, Index left, Index right
   }
 }
 
+// Bytes are transposed four to a lane, and then taken apart.
 template <int Channels>
 FASTPATCH_INLINE void to_columns(const uint8_t* const* in, Index left, Index right,
-                                 Widening widening, float* tile, NextLines&) {
-  constexpr Index kCount = kLanes * kTurnBytes;
+                                 Widening widening, float* tile, NextLines& next) {
   const FloatVector factor = Floats::all(widening.factor), divisor = Floats::all(widening.divisor);
   const bool divides = widening.divisor != 1;
-  for (Index x = left; x < right; x += kTurnBytes) {
-    alignas(64) uint8_t bytes[2][kCount + 64];
-    for (int r = 0; r < kLanes; ++r)
-      std::memcpy(bytes[0] + r * kTurnBytes, in[3 * r] + x, kTurnBytes);
-    int last = 0;
-    for (int lines = kLanes; lines > 1; lines /= 2, last ^= 1)
-      perfect_shuffle<kCount>(bytes[last], bytes[last ^ 1]);
-    for (Index i = 0; i < kTurnBytes && x + i < right; ++i, tile += Channels * kLanes) {
-      const FloatVector column = Floats::mul(Floats::load_bytes(bytes[last] + i * kLanes), factor);
-      Floats::store(tile, divides ? Floats::div(column, divisor) : column);
+  for (Index x = left; x < right; x += 4 * kLanes) {
+    FloatVector square[kLanes];
+    for (int r = 0; r < kLanes; ++r) std::memcpy(&square[r], in[3 * r] + x, sizeof(FloatVector));
+    Floats::transpose(square);
+    for (int r = 0; r < kLanes && x + 4 * r < right; ++r) {
+      for (int k = 0; k < 4; ++k, tile += Channels * kLanes) {
+        const FloatVector column = Floats::mul(Floats::byte_of(square[r], k), factor);
+        Floats::store(tile, divides ? Floats::div(column, divisor) : column);
+      }
+      if (r % 4 == 0) next.step();
     }
   }
 }
@@ -227,7 +227,7 @@ void float_horizontal(const Taps& taps, const In* const* in, const FloatPass& pa
     lines[i] = c < 3 ? reinterpret_cast<uintptr_t>(in[3 * r + c]) : pass.ahead[c - 3].line[r];
   }
   const Index steps =
-      3 / kTogether * taps.outputs + (sizeof(In) == 4 ? 3 * taps.inputs / kLanes : 0);
+      3 / kTogether * taps.outputs + 3 * taps.inputs / (sizeof(In) == 4 ? kLanes : 16);
   NextLines next(lines, 3 * kLanes, pass.ahead->bytes, steps);
   for (int c = 0; c < 3; c += kTogether)
     resize_channels<kTogether>(taps, in + c, pass.out + c, pass, next);

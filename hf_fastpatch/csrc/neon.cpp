@@ -23,6 +23,10 @@ struct Floats {
   static Vector load_bytes(const uint8_t* in) {
     return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vld1_u8(in)))));
   }
+  static float32x4_t byte_of(float32x4_t v, int k) {
+    const uint32x4_t shifted = vshlq_u32(vreinterpretq_u32_f32(v), vdupq_n_s32(-8 * k));
+    return vcvtq_f32_u32(vandq_u32(shifted, vdupq_n_u32(255)));
+  }
   static Vector all(float value) { return vdupq_n_f32(value); }
   static Vector add(Vector a, Vector b) { return vaddq_f32(a, b); }
   static Vector sub(Vector a, Vector b) { return vsubq_f32(a, b); }

@@ -28,6 +28,9 @@ struct Floats {
   static float load(const float* in) { return *in; }
   static void store(float* out, float value) { *out = value; }
   static float load_bytes(const uint8_t* in) { return *in; }
+  static float byte_of(float value, int k) {
+    return static_cast<float>(bits_of(value) >> 8 * k & 255);
+  }
   static float all(float value) { return value; }
   static float add(float a, float b) { return a + b; }
   static float sub(float a, float b) { return a - b; }
