@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from contenders import RESIZERS, Contender, contenders, floor
 from whole_calls import WHOLE_CALLS, measure_whole_call
 from workloads import WORKLOADS
 
+from hf_fastpatch import enable
 from hf_fastpatch.engines.native import axes, core, float_axes
 from hf_fastpatch.processors.guards import overrides
 from hf_fastpatch.sources import kept_memory
@@ -78,7 +80,14 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
     workload = WORKLOADS[name]
     inputs = workload.inputs()
     calls = contenders(name, inputs, args.everything)
-    rows = {label: inspect(call, inputs) for label, call in calls.items()}
+
+    def switched(label: str) -> AbstractContextManager[object]:
+        return enable() if workload.group == "steps" and label != "upstream" else nullcontext()
+
+    rows = {}
+    for label, call in calls.items():
+        with switched(label):
+            rows[label] = inspect(call, inputs)
     for label in rows.keys() & RESIZERS:
         rows[label]["digest"] = digest(calls["upstream"](rows[label].pop("pictures")))
     expected, output_bytes = rows["upstream"]["digest"], rows["upstream"]["bytes"]
@@ -99,7 +108,8 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
                         settings.outlines.clear()
                 axes.integer_axis.cache_clear()
                 float_axes.float_axis.cache_clear()
-            times[label].append(seconds(calls[label], inputs))
+            with switched(label):
+                times[label].append(seconds(calls[label], inputs))
 
     results = {label: {"ms": round(statistics.median(t) * 1e3, 2)} for label, t in times.items()}
     for label, row in rows.items():
@@ -159,7 +169,7 @@ def main() -> None:
                 speed_up = rows["upstream"]["ms"] / row["ms"]
                 rest = ", ".join(f"{key}: {value}" for key, value in row.items() if key != "ms")
                 print(
-                    f"{name:16} {label:17} {row['ms']:8.2f} ms {speed_up:6.2f}x  {rest}", flush=True
+                    f"{name:28} {label:17} {row['ms']:8.2f} ms {speed_up:6.2f}x  {rest}", flush=True
                 )
                 if label.startswith("ours"):
                     speed_ups.setdefault(f"{measured[name]['group']}, {label}", []).append(speed_up)

@@ -71,8 +71,8 @@ def measure(name: str, resident: bool, device: torch.device, turns: int, bandwid
         return [to_device(item, device) for item in inputs] if resident else inputs
 
     inputs = inputs_of(0)
-    outputs = {label: call(inputs)[cls._values_key] for label, call in calls.items()}
-    on_cpu = upstream(workload.inputs(), **workload.kwargs)[cls._values_key]
+    outputs = {label: call(inputs)[cls._family.values_key] for label, call in calls.items()}
+    on_cpu = upstream(workload.inputs(), **workload.kwargs)[cls._family.values_key]
     exact = {
         "upstream": True,
         "ours": same_bytes(outputs["ours"], outputs["upstream"]),

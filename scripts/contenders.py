@@ -1,5 +1,6 @@
 """The ways of doing a workload that the benchmark compares."""
 
+import json
 import os
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from PIL import Image
 from workloads import WORKLOADS
 
 import hf_fastpatch
+from hf_fastpatch.cli.results import values_key
 from hf_fastpatch.engines.native import core
 
 Contender = Callable[[Any], Any]
@@ -27,13 +29,14 @@ def calling(name: str, processor: Any) -> Contender:
     def call(inputs: Any) -> torch.Tensor:
         if name == "train-bytes" and not is_ours:
             inputs = [frame.float() / 255 for frame in inputs]
-        return next(iter(processor(inputs, **kwargs).values()))
+        result = processor(inputs, **kwargs)
+        return result[values_key(result)]
 
     return call
 
 
 def upstream_of(name: str) -> Contender:
-    return calling(name, WORKLOADS[name].build(WORKLOADS[name].ours._upstream))
+    return calling(name, WORKLOADS[name].build(WORKLOADS[name].upstream))
 
 
 def _with_variable(call: Contender, name: str, value: str) -> Contender:
@@ -83,6 +86,13 @@ def _resizers(size: tuple[int, int]) -> dict[str, Contender]:
     }
 
 
+def _rust_peer(processor: Any) -> Contender:
+    import hf_processors_rs
+
+    peer = hf_processors_rs.ImageProcessor.from_dict(json.loads(processor.to_json_string()))
+    return lambda images: peer(images, "pt", torch.get_num_threads())
+
+
 def _other_ways(name: str, processor: Any, inputs: list[Any]) -> dict[str, Contender]:
     workload = WORKLOADS[name]
     pillow_based = workload.build(hf_fastpatch.FastPatchImageProcessorPil._upstream)
@@ -102,7 +112,9 @@ def contenders(name: str, inputs: list[Any], everything: bool) -> dict[str, Cont
     found = {"upstream": upstream_of(name), "ours": ours}
     if torch.get_num_threads() > 1:
         found["ours, one thread"] = _on_one_thread(ours)
-    if not everything or workload.group == "families":
+    if everything and name == "CLIPImageProcessor":
+        found["hf-processors-rs"] = _rust_peer(processor)
+    if not everything or workload.group not in ("images", "video", "pillow", "training"):
         return found
     if "avx2" in core.INSTRUCTION_SETS:
         found["ours, AVX2"] = _with_variable(ours, "HF_FASTPATCH_ISA", "avx2")

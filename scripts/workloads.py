@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import transformers
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -36,7 +37,12 @@ class Workload(NamedTuple):
 
     @property
     def ours(self) -> Any:
-        return getattr(classes, self.processor)
+        """A class that is not fused has no subclass of ours, and is called under `enable()`."""
+        return getattr(transformers if self.group == "steps" else classes, self.processor)
+
+    @property
+    def upstream(self) -> Any:
+        return getattr(self.ours, "_upstream", self.ours)
 
     def build(self, cls: Any) -> Any:
         return cls(**copy.deepcopy(self.config))
@@ -94,5 +100,21 @@ WORKLOADS |= {
     cls.__name__: Workload("families", cls.__name__, {}, pillow(1, 1080, 1920))
     for family in FAMILIES
     for library in ("torch", "pillow")
-    if not family.is_video and (cls := class_of(family, library))
+    if not (family.is_video or family.planar) and (cls := class_of(family, library))
+}
+_PLANES = ["CLIP", "ViT", "Siglip", "Bit", "ConvNext", "DINOv3ViT", "Gemma3", "Sam2", "Sam3"]
+_PLANES += ["RTDetr", "Pixtral", "VideoMAE"]
+_CLASSES = {
+    "planes": [*(f"{model}ImageProcessor" for model in _PLANES), "VJEPA2VideoProcessor"],
+    "steps": [f"{m}ImageProcessor" for m in ("SmolVLM", "GotOcr2", "LlavaNext", "Llama4", "Detr")],
+}
+_TILED = {"GotOcr2ImageProcessor": {"crop_to_patches": True, "size": {"height": 448, "width": 448}}}
+WORKLOADS |= {
+    name: Workload(group, name, _TILED.get(name, {}), pillow(4, 1080, 1920))
+    for group, names in _CLASSES.items()
+    for name in names
+}
+WORKLOADS |= {
+    f"{name}, VGA": Workload("planes-vga", name, {}, pillow(1, 480, 640))
+    for name in _CLASSES["planes"]
 }

@@ -1,18 +1,27 @@
 """Rewrite the manual's tables of models and of patches from the package's own."""
 
+from collections.abc import Iterable
+
 from pages import DOCS, fill_in, table
 
 from hf_fastpatch.integrations.patches import PATCHES, PILLOW, PROCESSORS, VLLM
-from hf_fastpatch.processors.families import FAMILIES
+from hf_fastpatch.processors.families import FAMILIES, Family
+
+
+def _titles(families: Iterable[Family]) -> str:
+    return ", ".join(dict.fromkeys(family.title for family in families))
 
 
 def models_table() -> str:
-    rows = []
-    for title in dict.fromkeys(family.title for family in FAMILIES):
-        families = [family for family in FAMILIES if family.title == title]
-        names = {family.is_video: f"`{family.name}`" for family in families}
-        rows.append([title, names.get(False, ""), names.get(True, "")])
-    return table(["Models", "Image processor", "Video processor"], rows)
+    patches = [family for family in FAMILIES if not family.planar]
+    planes = _titles(family for family in FAMILIES if family.planar)
+    videos = _titles(family for family in patches if family.is_video)
+    rows = [
+        ["Patches, from images", _titles(family for family in patches if not family.is_video)],
+        ["Patches, from video", videos],
+        ["Whole pictures", f"{planes}, and every class that keeps the base's `_preprocess`"],
+    ]
+    return table(["Output", "Fused models"], rows)
 
 
 def patches_table() -> str:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +28,11 @@ class Header(NamedTuple):
     dtype: str
 
 
+def values_key(keys: Collection[str]) -> str:
+    """Some video classes use the name that images have."""
+    return "pixel_values_videos" if "pixel_values_videos" in keys else "pixel_values"
+
+
 def read_header(path: Path) -> Header | None:
     """None unless it is a whole result."""
     with (
@@ -37,9 +42,8 @@ def read_header(path: Path) -> Header | None:
     ):
         metadata = file.metadata() or {}
         if metadata["format"] in (FORMAT, UINT8_FORMAT) and "settings" in metadata:
-            is_video = "video" in metadata
-            values = file.get_slice("pixel_values_videos" if is_video else "pixel_values")
-            return Header(metadata, is_video, _DTYPES[values.get_dtype()])
+            values = file.get_slice(values_key(file.keys()))
+            return Header(metadata, "video" in metadata, _DTYPES[values.get_dtype()])
     return None
 
 

@@ -65,13 +65,13 @@ class _Run:
         kwargs: dict[str, Any] = {"return_metadata": True} if file.is_video else {}
         kwargs |= unnormalised.KEYWORDS if as_bytes else {"output_dtype": self._dtype}
         tables = unnormalised.tables(part) if as_bytes else {}
-        result = dict(part([file.absolute()], return_tensors="pt", **kwargs))
+        result = unnormalised.as_mapping(part([file.absolute()], return_tensors="pt", **kwargs))
         metadata = {"settings": part.to_json_string()}
         for video in result.pop("video_metadata", []):
             indices = [int(index) for index in video.frames_indices]
             metadata["video"] = json.dumps({"fps": video.fps, "frames_indices": indices})
         tensors = {key: torch.as_tensor(value).contiguous() for key, value in result.items()}
-        if as_bytes and tensors[part._values_key].dtype != torch.uint8:
+        if as_bytes and tensors[results.values_key(tensors)].dtype != torch.uint8:
             raise ValueError("it does not decode to 8 bits; choose another --dtype")
         return tensors | tables, metadata
 

@@ -49,6 +49,8 @@ def main(args: argparse.Namespace) -> int:
     if Image.registered_extensions().get(output.suffix.lower()) not in Image.SAVE:
         raise ValueError(f"{output} does not end in an image format's suffix, such as .png")
     processor = checkpoint_from(args).image
+    if processor._family.planar:
+        raise ValueError(f"{type(processor).__name__} cuts no patches, so there is no grid to draw")
     records = explain(processor, args.image)
     result = processor(args.image, return_tensors="pt")
     grid = next(value for key, value in result.items() if key.endswith(_GRID_KEYS))

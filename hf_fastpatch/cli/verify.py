@@ -24,6 +24,7 @@ from ..sources.images.files import FileImage
 from .common import checkpoint_from, say
 from .search import Found, Search
 from .terminal import describe
+from .unnormalised import as_mapping
 
 _GENERATED = 16, 3, 1080, 1920
 _TURNS = 3  # for one input; many inputs even out each other's noise in one
@@ -95,7 +96,7 @@ def _verify_generated(ours: Any) -> int:
     frames, tally = list(torch.from_numpy(noise)), _Tally(_TURNS)
     actual = _call(ours, frames)
     count, _, height, width = _GENERATED
-    shape = list(actual["pixel_values"].shape)
+    shape = list(as_mapping(actual)["pixel_values"].shape)
     say(f"A batch of {count} generated {height}x{width} frames becomes {shape}")
     if not same_result(actual, tally.expected(ours, frames)):
         say(": ".join(_MISMATCH))

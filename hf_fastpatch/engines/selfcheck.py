@@ -56,9 +56,9 @@ def _tiny_plan(arithmetic: Arithmetic, layout: Layout, device: torch.device) -> 
         every_byte = torch.from_numpy(np.resize(np.arange(256, dtype=np.uint8), (3, *size)))
         divided = Stored(every_byte.to(device), divisor=255, cpu_exact=cpu_exact)
         multiplied = Stored(divided.pixels, factor=1 / 255)
-        clips += [_scaled(stored, clips[0].geometry, device) for stored in (divided, multiplied)]
-        if resizes and layout.planar:  # bytes that are resized become floats in another loop
-            clips.append(_scaled(multiplied, clips[1].geometry, device))
+        clips.append(_scaled(divided, clips[0].geometry, device))
+        if layout.planar:  # bytes that are resized become floats in another loop
+            clips += [_scaled(multiplied, clip.geometry, device) for clip in clips[: 1 + resizes]]
     return Plan(clips, layout, steps, output_dtype, device, cpu_exact)
 
 

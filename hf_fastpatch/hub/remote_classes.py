@@ -42,7 +42,7 @@ def attribute_of(loader: ModuleType, name: str) -> object:
     """A class, or one of the names that tools look for in a class's module. None if it has none."""
     if not name.startswith(_BEGINNING):
         loaded = [cls for cls in vars(loader).values() if getattr(cls, "_is_remote", False)]
-        found = (getattr(sys.modules[cls._upstream.__module__], name, None) for cls in loaded)
+        found = (getattr(sys.modules[cls._upstream.__module__], name, None) for cls in loaded[::-1])
         return next(filter(None, found), None)
     stem = "Qwen2VLImageProcessor" if name == "FastPatchImageProcessor" else name[len(_BEGINNING) :]
     family = family_named(stem)

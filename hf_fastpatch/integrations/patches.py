@@ -14,7 +14,7 @@ _VIDEOS = "transformers.video_processing_utils"
 _FULL = "transformers.processing_utils"
 
 _ENTRY = "Takes our options, and counts the call"
-_FUSED = "Resizes, normalises and cuts patches in one pass"
+_FUSED = "Resizes, normalises and lays out the values in one pass"
 _FILES = "Reads every form of image file"
 _LOADING = "Takes our options; under `enable()`, builds our subclass"
 _SAVING = "Leaves out our options, and the name of remote code that is not saved. A trusted export sets this too"
@@ -25,18 +25,18 @@ def _row(module: str, target: str, step: str, why: str, optional: bool = False) 
 
 
 def _of_each_family() -> list[Patch]:
-    """A video class has its own last step. So had some image classes, before transformers 5.4."""
+    """A video class has its own last step, and so have some image classes."""
     rows = []
-    for model, name, is_video in ((f.model, f.name, f.is_video) for f in FAMILIES):
-        package = f"transformers.models.{model}"
-        if is_video:
+    for family in FAMILIES:
+        package, model, name = f"transformers.models.{family.model}", family.model, family.name
+        if family.is_video:
             module, step = f"{package}.video_processing_{model}", "processors.video:fuse"
             rows.append(_row(module, f"{name}._preprocess", step, _FUSED))
-        else:
-            module, step = f"{package}.image_processing_{model}_fast", "processors.image:fuse"
-            rows.append(
-                _row(module, f"{name}Fast._preprocess_image_like_inputs", step, _FUSED, True)
-            )
+            continue
+        for ending, suffix in (("", ""), ("_fast", "Fast")):  # since transformers 5.4, and before
+            module, step = f"{package}.image_processing_{model}{ending}", "processors.image:fuse"
+            target = f"{name}{suffix}._preprocess_image_like_inputs"
+            rows.append(_row(module, target, step, _FUSED, True))
     return rows
 
 
@@ -63,6 +63,7 @@ PATCHES = (
     _row(_VIDEOS, "BaseVideoProcessor.preprocess", "processors.video:preprocess", _ENTRY),
     _row(_VIDEOS, "BaseVideoProcessor._decode_and_sample_videos", "processors.video:sample", "Chooses frames, and decodes none yet"),
     _row(_VIDEOS, "BaseVideoProcessor._prepare_input_videos", "processors.video:prepare", "Lets those frames pass"),
+    _row(_VIDEOS, "BaseVideoProcessor._preprocess", "processors.video:fuse", _FUSED),
     _row(_VIDEOS, "BaseVideoProcessor.from_dict", "integrations.swapping:from_dict", _LOADING),
     _row(_VIDEOS, "BaseVideoProcessor.to_dict", "processors.options:to_dict", _SAVING),
     *_of_each_family(),

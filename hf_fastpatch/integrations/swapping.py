@@ -87,9 +87,11 @@ def _connect(processor: "ProcessorMixin") -> None:
 
 def from_dict(upstream: Step, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     """Every way of loading an image or video processor ends here."""
-    if state_of(cls) is None:
+    if (state := state_of(cls)) is None:
         return upstream(cls, *args, **kwargs)
-    if SUBCLASSES in switched_on() and not needs_upstreams_type():
+    # diffusers writes the module of its CLIP processor into each pipeline that it saves.
+    is_recorded = state.family.planar and not state.family.is_video and "diffusers" in sys.modules
+    if SUBCLASSES in switched_on() and not needs_upstreams_type() and not is_recorded:
         try:
             cls = ours_for(cls) or cls
         except Exception as error:
@@ -122,8 +124,8 @@ def swap_in(processor: Processor) -> Processor:
     ]
     if not states:
         raise TypeError(
-            f"hf_fastpatch does not support {type(processor).__name__}: it is not, and has no, "
-            "image or video processor of a supported model. Nothing was changed."
+            f"swap_in does not support {type(processor).__name__}: it is not, and has no, fused "
+            "image or video processor. Nothing was changed. enable() speeds up any other."
         )
     if needs_upstreams_type():
         attach_in_place()

@@ -5,7 +5,7 @@ settings, and hands them to a private step, where ours makes a job of them. If t
 upstream's `preprocess` runs again, over our fast versions of its shared steps.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -100,7 +100,7 @@ class Call:
 
     def finish(self, job: "Job") -> "BatchFeature":
         """For the step that has made the job."""
-        floats, checked = job.plan.input_dtype != torch.uint8, job.settings.checked
+        floats, checked = job.has_floats, job.settings.checked
         if not self.is_probe and floats not in checked:
             self.medium.check(self, floats)
             checked.add(floats)
@@ -203,7 +203,7 @@ def _by_upstream(call: Call, inputs: Any) -> tuple["BatchFeature", str]:
             if isinstance(call.declined, Doubted):
                 raise Refused(call.declined.refusal) from error
             raise
-    if isinstance(result, Mapping) and (key := call.state.family.values_key) in result:
+    if (key := call.state.family.values_key) in result:
         result[key] = applied(options, result[key], device)
     return result, engine
 
@@ -213,7 +213,8 @@ def _make(call: Call, inputs: Any) -> tuple["BatchFeature", Outcome | None]:
     try:
         try:
             result, job = _fused(call, inputs), call.job
-            return result, job and Outcome(job.choice.name, job.choice.reason, inputs, call)
+            outcome = Outcome(job.choice.name, job.choice.reason, inputs, call) if job else None
+            return result, outcome
         except Declined as declined:
             call.job, call.declined = None, declined.with_traceback(None)
         result, engine = _by_upstream(call, inputs)

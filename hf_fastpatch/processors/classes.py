@@ -8,6 +8,7 @@ import copy
 import sys
 from functools import wraps
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, ClassVar, TypeVar
 
@@ -17,7 +18,7 @@ from ..attaching import Step, unpatched
 from ..hub import publishing
 from . import compat, image, options, video
 from .calls import Keywords
-from .families import FAMILIES, QWEN2_VIDEO, QWEN3_VIDEO, QWEN_IMAGES, Family, family_named
+from .families import QWEN2_VIDEO, QWEN3_VIDEO, QWEN_IMAGES, Family, family_named, is_of_a_model
 from .options import INSTANCE_OPTIONS
 
 Class = TypeVar("Class", bound=type)
@@ -39,7 +40,6 @@ class FastPatchMixin:
 
     _upstream: ClassVar[Any]
     _family: ClassVar[Family]
-    _values_key: ClassVar[str]
     _auto_class = publishing.AutoClass()
 
     @classmethod
@@ -53,7 +53,7 @@ class FastPatchMixin:
 def _init(upstream: Step, part: FastPatchMixin, /, *args: Any, **kwargs: Any) -> None:
     # Upstream writes min_pixels and max_pixels into the caller's dict, or into the class's.
     size = kwargs.get("size") or getattr(type(part), "size", None)
-    if size is not None:
+    if size is not None and not part._family.planar:
         kwargs["size"] = copy.copy(size)
     upstream(part, *args, **kwargs)
     compat.forget_options(part, INSTANCE_OPTIONS)
@@ -79,7 +79,7 @@ class _Module(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         family, library = self._row
-        if name in _PUBLIC or family_named(name) is family:  # as pickle asks for the class
+        if name in _PUBLIC or family_named(name) == family:  # as pickle asks for the class
             ours_for(compat.class_of(family, library))
         if name in vars(self):
             return vars(self)[name]
@@ -99,9 +99,32 @@ def _module_name(family: Family, library: str) -> str:
     return f"{__name__}.{family.name}_{library}"
 
 
-for _row in ((family, library) for family in FAMILIES for library in ("torch", "pillow")):
-    _module = sys.modules[_module_name(*_row)] = _Module(*_row)
-    globals()[_module.__name__.rpartition(".")[2]] = _module  # where dill looks for it
+def _row_named(name: str) -> tuple[Family, str] | None:
+    stem, _, library = name.rpartition("_")
+    family = family_named(stem) if library in ("torch", "pillow") else None
+    return family and (family, library)
+
+
+class _Modules:
+    """Makes those modules importable, for a process that is given a pickle."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        parent, _, last = name.rpartition(".")
+        return ModuleSpec(name, cls) if parent == __name__ and _row_named(last) else None  # type: ignore[arg-type]
+
+    @staticmethod
+    def create_module(spec: ModuleSpec) -> ModuleType | None:
+        row = _row_named(spec.name.rpartition(".")[2])
+        return row and _Module(*row)
+
+    @staticmethod
+    def exec_module(module: ModuleType) -> None:
+        pass
+
+
+__path__: list[str] = []
+sys.meta_path.append(_Modules)
 
 
 def _before(upstream: type, name: str, step: Step) -> Step:
@@ -112,20 +135,29 @@ def _before(upstream: type, name: str, step: Step) -> Step:
     return method
 
 
+def _beneath(upstream: type, family: Family) -> type:
+    """Our `preprocess` goes under a model's own, which may rename its arguments or its result."""
+    base = next(b for b in upstream.__mro__ if "preprocess" in vars(b) and not is_of_a_model(b))
+    step = _before(base, "preprocess", (video if family.is_video else image).preprocess)
+    return type(base.__name__, (base,), {"preprocess": step, "__module__": __name__})
+
+
 def with_our_steps(cls: Class) -> Class:
-    """For a class whose bases are `FastPatchMixin` and one of upstream's."""
-    upstream = cls.__bases__[-1]
+    """For a class whose first bases are `FastPatchMixin` and one of upstream's."""
+    upstream = cls.__bases__[1]
     row = compat.row_of(upstream)
     assert row
-    family, module = row[0], sys.modules[_module_name(*row)]
+    family, module = row[0], import_module(_module_name(*row))
     steps = {**(video if family.is_video else image).STEPS, "__init__": _init, "to_dict": _to_dict}
+    if family.planar:
+        del steps["preprocess"]
     source = vars(sys.modules[cls.__module__])["__file__"]
     attributes = {
         **{
             name: _before(upstream, name, s) for name, s in steps.items() if hasattr(upstream, name)
         },
         **compat.declaring(upstream, INSTANCE_OPTIONS),
-        **{"_upstream": upstream, "_family": family, "_values_key": family.values_key},
+        **{"_upstream": upstream, "_family": family},
         # Pickle and inspect go by __qualname__, which stays. A new module resets the line number.
         **{"__name__": upstream.__name__, "__module__": module.__name__},
         "__firstlineno__": vars(cls).get("__firstlineno__"),
@@ -144,7 +176,8 @@ def ours_for(upstream: type) -> Any:
             import_module(".qwen", __package__)
         else:
             body = {"__doc__": upstream.__doc__, "__module__": upstream.__module__}
-            with_our_steps(type(upstream.__name__, (FastPatchMixin, upstream), body))
+            beneath = [_beneath(upstream, row[0])] if row[0].planar else []
+            with_our_steps(type(upstream.__name__, (FastPatchMixin, upstream, *beneath), body))
     return _made.get(upstream)
 
 
@@ -158,6 +191,8 @@ def __getattr__(name: str) -> Any:
     """A class by its public name, or by upstream's."""
     if name in _PUBLIC:
         return ours_for(compat.class_of(*_PUBLIC[name]))
+    if _row_named(name):  # dill looks for a module here
+        return import_module(f"{__name__}.{name}")
     if family := family_named(name):
         for library in ("torch", "pillow"):
             if (cls := compat.class_of(family, library)) and cls.__name__ == name:

@@ -40,7 +40,9 @@ def class_of(family: Family, library: str = "torch") -> Any:
         package = import_module(f"transformers.models.{family.model}")
     except ImportError:
         return None
-    return getattr(package, family.name + ("" if family.is_video else _SUFFIXES[library]), None)
+    name = family.name + ("" if family.is_video else _SUFFIXES[library])
+    cls = getattr(package, name) if name in dir(package) else None
+    return cls if cls and family_of(cls) == family else None
 
 
 def row_of(cls: type) -> tuple[Family, str] | None:

@@ -1,7 +1,7 @@
 """`explain`: what a call would do, and on which engine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -54,9 +54,9 @@ def _records_of(job: Job) -> list[Record]:
     for clip in job.plan.clips:
         time, height, width = grid = clip.grid(layout)
         tokens = -(-time // depth) * height * width // side**2
-        patches = (None, None) if layout.planar else (grid, tokens)
         how = choice.name, choice.isa, choice.reason
-        records.append(Record(clip.size, clip.geometry.resized, *patches, *how))
+        record = Record(clip.size, clip.geometry.resized, grid, tokens, *how)
+        records.append(replace(record, grid=None, tokens=None) if layout.planar else record)
     return records
 
 

@@ -1,5 +1,7 @@
-"""The supported processors, one row each. Sizes and all other outputs come from upstream itself."""
+"""The fused processors, one row each. Sizes and all other outputs come from upstream itself."""
 
+from functools import cache
+from importlib import import_module
 from typing import NamedTuple
 
 
@@ -16,6 +18,7 @@ class Family(NamedTuple):
     token_side: str | None = "merge_size"  # patches along each side of a token
     token_depth: str | None = None  # temporal patches in a token
     probe_scale: int = 1  # enlarges the conformance probes where the smallest budget is large
+    planar: bool = False  # it cuts no patches: it resizes once, crops or pads, and normalises
 
     @property
     def is_video(self) -> bool:
@@ -46,7 +49,11 @@ def _like(layout: Family, model: str, name: str, title: str) -> Family:
     return layout._replace(model=model, name=name, title=title)
 
 
-QWEN_IMAGES = Family("qwen2_vl", "Qwen2VLImageProcessor", "Qwen-VL, every version")
+def _planar(model: str, name: str, title: str) -> Family:
+    return Family(model, name, title, (), None, None, token_side=None, planar=True)
+
+
+QWEN_IMAGES = Family("qwen2_vl", "Qwen2VLImageProcessor", "Qwen-VL (every version)")
 QWEN2_VIDEO = Family("qwen2_vl", "Qwen2VLVideoProcessor", "Qwen2-VL and Qwen2.5-VL")
 QWEN3_VIDEO = Family("qwen3_vl", "Qwen3VLVideoProcessor", "Qwen3-VL and later")
 FAMILIES = (
@@ -84,17 +91,58 @@ FAMILIES = (
     Family("paddleocr_vl", "PaddleOCRVLImageProcessor", "PaddleOCR-VL", merge=None),
     _like(_PIXEL_BY_PIXEL, "siglip2", "Siglip2ImageProcessor", "SigLIP 2 NaFlex"),
     Family("video_llama_3", "VideoLlama3ImageProcessor", "VideoLLaMA 3"),
+    # A class that keeps the base's `_preprocess` needs no row: `family_of` finds it.
+    _planar("convnext", "ConvNextImageProcessor", "ConvNeXt, ResNet"),
+    _planar("dinov3_vit", "DINOv3ViTImageProcessor", "DINOv3"),
+    _planar("gemma3", "Gemma3ImageProcessor", "Gemma 3"),
+    _planar("pixtral", "PixtralImageProcessor", "Pixtral, Mistral 3"),
+    _planar("rt_detr", "RTDetrImageProcessor", "RT-DETR"),
+    _planar("sam2", "Sam2ImageProcessor", "SAM 2"),
+    _planar("sam2_video", "Sam2VideoVideoProcessor", "SAM 2"),
+    _planar("sam3", "Sam3ImageProcessor", "SAM 3"),
+    _planar("videomae", "VideoMAEImageProcessor", "VideoMAE"),
 )
 _BY_NAME = {family.name: family for family in FAMILIES}
+_BASE_STEPS = ("_preprocess", "_preprocess_image_like_inputs", "_prepare_input_videos")
 
 
-def family_named(class_name: str) -> Family | None:
-    return _BY_NAME.get(class_name.removesuffix("Fast").removesuffix("Pil"))
+def _stem(class_name: str) -> str:
+    return class_name.removesuffix("Fast").removesuffix("Pil")
+
+
+def is_of_a_model(cls: type) -> bool:
+    return cls.__module__.startswith("transformers.models.")
+
+
+def _keeps_base_steps(cls: type) -> bool:
+    # A class on neither back end inherits a `_preprocess` too, which only raises.
+    has_steps = hasattr(cls, "rescale_and_normalize") or cls.__name__.endswith("Pil")
+    own = {name for base in filter(is_of_a_model, cls.__mro__) for name in vars(base)}
+    return has_steps and hasattr(cls, "_preprocess") and own.isdisjoint(_BASE_STEPS)
 
 
 def family_of(cls: type) -> Family | None:
     """The row of one of transformers' own classes; not of a subclass, or of a namesake."""
-    family = family_named(cls.__name__)
-    if family and cls.__module__.startswith(f"transformers.models.{family.model}."):
-        return family
+    if not is_of_a_model(cls):
+        return None
+    model, name = cls.__module__.split(".")[2], _stem(cls.__name__)
+    if family := _BY_NAME.get(name):
+        return family if family.model == model else None
+    if name.endswith(("ImageProcessor", "VideoProcessor")) and _keeps_base_steps(cls):
+        return _planar(model, name, name[: -len("ImageProcessor")])
     return None
+
+
+@cache
+def _found(name: str) -> Family | None:
+    transformers = import_module("transformers")
+    for spelling in sorted({name, f"{name}Fast", f"{name}Pil"}.intersection(dir(transformers))):
+        if family := family_of(getattr(transformers, spelling)):
+            return family
+    return None
+
+
+def family_named(class_name: str) -> Family | None:
+    if not (name := _stem(class_name)).endswith(("ImageProcessor", "VideoProcessor")):
+        return None
+    return _BY_NAME.get(name) or _found(name)

@@ -13,7 +13,7 @@ from ..sources.images.files import FileImage, open_image
 from ..sources.locations import is_locatable
 from . import compat
 from .calls import Call, Keywords, Medium, Part, call_on, enter, is_aside
-from .fusing.job import plan_job
+from .fusing.planning import plan_job
 from .fusing.settings import Settings, key_of, resolve
 from .guards import conformance
 from .guards.overrides import is_foreign, state_of
@@ -77,7 +77,7 @@ def _finish(call: Call, settings: Settings) -> "BatchFeature":
     images = flatten(call.inputs)
     reading = Reading.of(call, sum([isinstance(image, FileImage) for image in images]))
     clips = [[read_frame(f"image {i}", image, reading)] for i, image in enumerate(images)]
-    return call.finish(plan_job(call.processor, settings, clips, call.options))
+    return call.finish(plan_job(call, settings, clips))
 
 
 def fuse(upstream: Step, processor: Part, /, *args: Any, **arguments: Any) -> "BatchFeature":
@@ -109,7 +109,7 @@ def _for_upstream(call: Call, images: list[Any], _: ExitStack) -> tuple[list[Any
     def each(value: Any) -> Any:
         if isinstance(value, list):
             return [each(item) for item in value]
-        return digestible("an image", value, call.options)
+        return digestible("an image", value, call.options, bool(call.setting("do_convert_rgb")))
 
     is_even = len({isinstance(item, list) for item in images}) == 1
     return each(images if is_even else flatten(images)), call.kwargs

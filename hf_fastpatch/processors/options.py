@@ -135,6 +135,8 @@ def applied(options: Options, values: Any, device: Any = None) -> Any:
     if device is None and options.output_dtype is None and options.out is None:
         return values
     as_list = isinstance(values, list)
+    if as_list and options.out is None:  # its pictures may differ in size
+        return [applied(options, item, device) for item in values]
     as_array = isinstance(values[0] if as_list else values, np.ndarray)
     tensor = torch.stack([*map(torch.as_tensor, values)]) if as_list else torch.as_tensor(values)
     tensor = tensor.to(device=device, dtype=options.output_dtype)

@@ -14,7 +14,7 @@ Grid = tuple[int, int, int]
 
 def _family(part: Any) -> Family:
     for cls in type(part).__mro__:
-        if family := family_named(cls.__name__):
+        if (family := family_named(cls.__name__)) and not family.planar:
             return family
     raise TypeError(f"hf_fastpatch does not know the patch layout of {type(part).__name__}")
 
@@ -48,7 +48,7 @@ def _to_bytes(frames: torch.Tensor, settings: dict[str, Any]) -> torch.Tensor:
 
 def _to_frames(rows: torch.Tensor, grid: Grid, layout: Layout) -> torch.Tensor:
     """As (frame, row, column, channel)."""
-    (t, h, w), (patch, merge, temporal, channels_last) = grid, layout
+    (t, h, w), (patch, merge, temporal, channels_last, _) = grid, layout
     if channels_last:
         rows = rows.reshape(len(rows), -1, 3).transpose(1, 2)
     shape = (t, h // merge, w // merge, merge, merge, 3, temporal, patch, patch)

@@ -12,7 +12,7 @@ from ..sources.arrays import plain
 from ..sources.video.files import as_path, locate_video
 from . import image
 from .calls import Call, Keywords, Medium, Part, call_on, enter
-from .fusing.job import plan_job
+from .fusing.planning import plan_job
 from .fusing.settings import resolve
 from .guards import conformance
 from .guards.overrides import is_foreign
@@ -85,9 +85,9 @@ def fuse(upstream: Step, processor: Part, /, videos: Any, *args: Any, **argument
     """In the place of `_preprocess`, which is given resolved settings."""
     if not isinstance(videos, _Clips) or (call := call_on(processor)) is None:
         return upstream(processor, videos, *args, **arguments)
-    job = plan_job(processor, resolve(call, arguments, videos.preparation), videos, call.options)
+    job = plan_job(call, resolve(call, arguments, videos.preparation), videos)
     all_files = not any(isinstance(video, list) for video in call.inputs)
-    if all_files and len(videos) > 1 and all(o.was_too_short for o in job.outlines):
+    if all_files and len(videos) > 1 and job.was_too_short:
         raise ValueError(
             f"{videos[0][0].name.rpartition(',')[0]} and the other files hold one frame each; "
             "if they are the frames of one video, nest them three deep: "

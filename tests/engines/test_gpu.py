@@ -64,7 +64,7 @@ def assert_cpu_bits(inputs, cls=Fast, config=SMALL, clean=None, dtype=None, **kw
     options = {"device": DEVICE, "cpu_exact": True, "output_dtype": dtype}
     assert_engine(ours(cls, config), inputs, "triton", **options, **kwargs)
     expected = upstream(cls, config)(inputs if clean is None else clean, **kwargs)
-    expected[cls._values_key] = expected[cls._values_key].to(DEVICE, dtype)
+    expected[cls._family.values_key] = expected[cls._family.values_key].to(DEVICE, dtype)
     assert_same(ours(cls, config)(inputs, **options, **kwargs), expected)
 
 
@@ -147,13 +147,13 @@ def test_a_batch_split_over_launches(monkeypatch):
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
 @pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.BILINEAR])
 def test_the_default_gives_upstreams_gpu_arithmetic(monkeypatch, dtype, resample):
-    if not CUDA:  # this sends upstream down its GPU route: to float32, resize, clamp and round
-        monkeypatch.setattr(_geometry, "_do_native_uint8_resize_on_cpu", lambda _: False)
     sizes = [(90, 130), (56, 56), (90, 130), (11, 17)]
     images = [pattern("saturated", *size, seed).astype(dtype) for seed, size in enumerate(sizes)]
     processor, kwargs = ours(config=SMALL), {"device": DEVICE, "resample": resample}
-    expected = upstream(config=SMALL)(images, **kwargs)
     plan = plan_of(processor, images, **kwargs)
+    if not CUDA:  # this sends upstream down its GPU route: to float32, resize, clamp and round
+        monkeypatch.setattr(_geometry, "_do_native_uint8_resize_on_cpu", lambda _: False)
+    expected = upstream(config=SMALL)(images, **kwargs)
     plan.cpu_exact = False
     out = torch.zeros(plan.shape, device=DEVICE)
     gpu.TritonEngine().write(plan, out)

@@ -23,7 +23,7 @@ def peak_over_output(processor, inputs, **kwargs):
     kept_memory._idle.clear()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident()
-    values = processor(inputs, **kwargs)[processor._values_key]
+    values = processor(inputs, **kwargs)[processor._family.values_key]
     return (resident("VmHWM") - before) / values.nbytes
 
 

@@ -68,13 +68,13 @@ def test_a_raw_fork_after_the_parent_has_used_threads():
         (Video3, [noise(4, 500, 600, 3)]),
     ]
     torch.set_num_threads(2)
-    expected = [np.asarray(upstream(cls)(inputs)[cls._values_key]) for cls, inputs in cases]
+    expected = [np.asarray(upstream(cls)(inputs)[cls._family.values_key]) for cls, inputs in cases]
     ours()(big)
 
     def child():
         choice._choose.cache_clear()  # so that the self-check runs here too
         for (cls, inputs), values in zip(cases, expected, strict=True):
-            assert np.array_equal(ours(cls)(inputs)[cls._values_key], values)
+            assert np.array_equal(ours(cls)(inputs)[cls._family.values_key], values)
             assert_engine(ours(cls), inputs)
         assert any(thread.name == "hf_fastpatch" for thread in threading.enumerate())
 

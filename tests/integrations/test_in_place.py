@@ -12,9 +12,8 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from support import (
-    TRANSFORMERS,
+    Detr,
     Fast,
     Pil,
     Video2,
@@ -27,7 +26,7 @@ from support import (
     run_python,
     upstream,
 )
-from transformers import AutoImageProcessor, AutoProcessor, CLIPImageProcessor
+from transformers import AutoImageProcessor, AutoProcessor
 
 import hf_fastpatch
 from hf_fastpatch import disable, enable, explain, swap_in
@@ -207,14 +206,16 @@ def test_the_advice_of_explain_works():
         assert explain(mine)[0].engine == "native"
     assert "swap_in" in explain(upstream())[0].reason
     assert explain(swap_in(upstream()))[0].engine == "native"
-    assert explain(CLIPImageProcessor())[0].reason == "hf_fastpatch does not support this class"
+    other = Detr()
+    assert "swap_in" not in explain(other)[0].reason and "enable()" in explain(other)[0].reason
+    with enable():
+        assert explain(other)[0].engine == explain(other, picture(600, 900))[0].engine == "steps"
 
 
 def test_a_class_that_is_left_to_upstream_is_counted():
-    cls = CLIPImageProcessor if TRANSFORMERS >= (5, 4) else transformers.CLIPImageProcessorFast
     with attach_in_place():
-        (record,) = counted(lambda: cls()([picture()] * 2))[1]
-    assert record == (cls.__name__, "upstream", "hf_fastpatch does not support this class")
+        (record,) = counted(lambda: Detr(do_resize=False)([picture()] * 2))[1]
+    assert record == (Detr.__name__, "upstream", "this class is not a fused one")
 
 
 @public

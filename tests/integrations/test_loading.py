@@ -154,8 +154,8 @@ def test_swap_in_keeps_the_arithmetic(checkpoint, use_fast):
 
 
 def test_swap_in_refuses_and_changes_nothing(checkpoints):
-    with pytest.raises(TypeError, match="does not support CLIP"):
-        swap_in(transformers.CLIPImageProcessor())
+    with pytest.raises(TypeError, match="does not support Detr"):
+        swap_in(transformers.DetrImageProcessor())
 
     class Custom(Video3._upstream):
         pass

@@ -19,6 +19,7 @@ USED = [
     *("BaseVideoProcessor", "BaseImageProcessor", "TorchvisionBackend", "BaseImageProcessorFast"),
 ]
 PUBLIC = {"from_pretrained", "preprocess", "to_dict", "AutoImageProcessor", "apply_chat_template"}
+PUBLIC |= {"__call__", "__init__", "resize", "rescale", "normalize"}
 PATCHED = {
     target.rpartition(".")[2]
     for patch in PATCHES

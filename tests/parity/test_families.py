@@ -1,4 +1,4 @@
-"""Every row of the table of families, against upstream."""
+"""Every family that cuts patches, against upstream."""
 
 import copy
 import functools
@@ -37,7 +37,8 @@ CLASSES = [
     ours_for(cls)
     for family in FAMILIES
     for library in ("torch", "pillow")
-    if (cls := compat.class_of(family, library))
+    if not family.planar
+    and (cls := compat.class_of(family, library))
     # This one adds an output where no dry run sees it, so the conformance check turns it down.
     and cls.__name__ != "VideoLlama3ImageProcessorFast"
 ]
@@ -132,7 +133,7 @@ def test_each_layout_on_each_engine(cls, engine, threads, data):
 @each_layout
 def test_floats_and_sixteen_bit_output_into_a_used_buffer(cls, engine):
     inputs, pair = sample(cls), (cls(**small(cls)), cls._upstream(**small(cls)))
-    expected = pair[1](inputs, return_tensors="pt")[cls._values_key].bfloat16()
+    expected = pair[1](inputs, return_tensors="pt")[cls._family.values_key].bfloat16()
     out = torch.full_like(expected, 7)
     pair[0](inputs, return_tensors="pt", output_dtype=torch.bfloat16, out=out)
     assert torch.equal(out, expected)
@@ -185,7 +186,7 @@ def test_loading_swapping_and_unpatchifying(cls, tmp_path):
 
     grid_names = ("grid_thw", "grid_hw", "position_ids", "spatial_shapes")
     grid = next(value for key, value in result.items() if key.endswith(grid_names))
-    (seen,) = unpatchify(result[cls._values_key], grid, stock)
+    (seen,) = unpatchify(result[cls._family.values_key], grid, stock)
     height, width = explain(stock, inputs)[0].resized
     original = Image.fromarray(inputs[0]) if cls._family.is_video else inputs
     near = np.asarray(original.resize((width, height), stock.resample), int)
@@ -194,7 +195,7 @@ def test_loading_swapping_and_unpatchifying(cls, tmp_path):
 
 
 def test_a_class_that_needs_code_of_its_own_stays_upstreams(tmp_path):
-    transformers.PixtralImageProcessor().save_pretrained(tmp_path)
+    transformers.DetrImageProcessor().save_pretrained(tmp_path)
     with enable():
         loaded = transformers.AutoImageProcessor.from_pretrained(tmp_path)
     assert type(loaded).__module__.startswith("transformers.")

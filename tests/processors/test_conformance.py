@@ -79,7 +79,7 @@ def test_a_step_on_a_class_counts_from_when_it_is_set_until_it_is_removed(
         stock_owner = cls._upstream if where == "ours" else owner
         patch.setattr(stock_owner, step, flipping(getattr(stock_owner, step)))
         expected = upstream(cls, **settings)(INPUTS)
-    assert not np.array_equal(expected[cls._values_key], unpatched[cls._values_key])
+    assert not np.array_equal(expected[cls._family.values_key], unpatched[cls._family.values_key])
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, step, flipping(getattr(owner, step)))
@@ -95,7 +95,7 @@ def later_version(monkeypatch, cls, name, body):
     module = sys.modules[cls._upstream.__module__]
     monkeypatch.setattr(module, "_earlier", getattr(cls._upstream, name), raising=False)
     source = f"def {name}(self, *args, **kwargs):\n    result = _earlier(self, *args, **kwargs)\n"
-    source += textwrap.indent(body.replace("KEY", repr(cls._values_key)), "    ")
+    source += textwrap.indent(body.replace("KEY", repr(cls._family.values_key)), "    ")
     exec(source + "\n    return result", vars(module), defined := {})
     monkeypatch.setattr(cls._upstream, name, defined[name])
 

@@ -87,9 +87,9 @@ def test_options_on_the_instance_are_copied_but_never_saved(cls):
         copy.copy(processor),
         copy.deepcopy(processor),
     ):
-        assert each(inputs, return_tensors="pt")[cls._values_key].dtype == torch.float16
+        assert each(inputs, return_tensors="pt")[cls._family.values_key].dtype == torch.float16
     overridden = processor(inputs, output_dtype=torch.float32, return_tensors="pt")
-    assert overridden[cls._values_key].dtype == torch.float32
+    assert overridden[cls._family.values_key].dtype == torch.float32
     assert processor.to_json_string() == upstream(cls).to_json_string()
 
 
@@ -157,8 +157,8 @@ def test_an_out_that_overlaps_the_input_is_refused(form):
 def test_options_hold_under_torch_compile(cls):
     frames = torch.from_numpy(noise(4, 3, 64, 64))
     processor = ours(cls, output_dtype=torch.float16, do_sample_frames=False)
-    compiled = torch.compile(lambda x: processor(x)[cls._values_key], backend="eager")
-    expected = processor(frames)[cls._values_key]
+    compiled = torch.compile(lambda x: processor(x)[cls._family.values_key], backend="eager")
+    expected = processor(frames)[cls._family.values_key]
     assert expected.dtype == torch.float16 and torch.equal(compiled(frames), expected)
     assert compiled(frames).dtype == torch.float16
 

@@ -27,6 +27,7 @@ QWEN2, QWEN3, ALPAMAYO = (PRESETS[name].image for name in ("qwen2-vl", "qwen3-vl
 Fast, Pil = hf_fastpatch.FastPatchImageProcessor, hf_fastpatch.FastPatchImageProcessorPil
 Video2 = hf_fastpatch.FastPatchQwen2VLVideoProcessor
 Video3 = hf_fastpatch.FastPatchQwen3VLVideoProcessor
+Detr = getattr(transformers, "DetrImageProcessor" + "Fast" * (TRANSFORMERS < (5, 4)))  # not fused
 VIDEO_CONFIGS = {Video2: PRESETS["qwen2-vl"].video, Video3: PRESETS["qwen3-vl"].video}
 # Where torchvision takes bytes through floats, the kernel leaves bilinear to it (test_selfcheck).
 INTEGER_BILINEAR = _do_native_uint8_resize_on_cpu(InterpolationMode.BILINEAR)

@@ -9,17 +9,19 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import filterfalse
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...attaching import unpatched
+from ...attaching import Step, unpatched
 from ...plan.pictures import Size
 from ...rebinding import Overlay, rebound
 from .. import compat
 from ..calls import Keywords, Part
+from ..families import is_of_a_model
 from ..guards.overrides import ClassState
 
 
@@ -69,26 +71,34 @@ class _PaddingWithoutValues(torch.overrides.TorchFunctionMode):
 
 try:
     torch.nn.functional.pad(torch.empty((1, 0), device="cpu"), (0, 0, 0, 1))
-    _padding: Callable[[], Any] = nullcontext
+    padding_blanks: Callable[[], Any] = nullcontext
 except RuntimeError:
-    _padding = _PaddingWithoutValues
+    padding_blanks = _PaddingWithoutValues
 
 
-def _dry_runner(cls: type, upstream: type) -> type:
-    # Classes resize through their base class's method, or through a name in their module.
-    base = type("DryBase", (upstream.__mro__[1],), {"resize": _resize_method})
-    module = vars(sys.modules[upstream.__module__])
-    stand_ins: dict[str, Any] = {"resize": _note_resize, compat.backend_of(upstream).__name__: base}
-    for name in module.keys() & {"tvF", "F"}:
-        stand_ins[name] = Overlay(module[name], resize=_note_resize)
+def resizing_by(note: Step, owner: type) -> Keywords:
+    """Stand-ins for the names by which the code of a class's module resizes."""
+    module = vars(sys.modules[owner.__module__])
+    overlays = {name: Overlay(module[name], resize=note) for name in module.keys() & {"tvF", "F"}}
+    return {"resize": note, "np_resize": note, **overlays}
+
+
+def runner_class(cls: type, upstream: type, note: Step, beneath: Keywords, above: Keywords) -> type:
+    """A subclass, with methods that go under the model's own and methods that replace them."""
+    base = type("DryBase", (next(filterfalse(is_of_a_model, upstream.__mro__)),), beneath)
+    stand_ins = {**resizing_by(note, upstream), compat.backend_of(upstream).__name__: base}
     methods = {
         name: rebound(method, **stand_ins)
         for name in vars(upstream)
         if isinstance(method := unpatched(vars(upstream)[name]), FunctionType)
         and stand_ins.keys() & method.__code__.co_names
     }
+    return type(cls.__name__, (cls, base), {**methods, **above})
+
+
+def _dry_runner(cls: type, upstream: type) -> type:
     scaling = dict.fromkeys(("rescale", "normalize", "rescale_and_normalize"), _note_canvas)
-    return type(cls.__name__, (cls, base), {**methods, **scaling})
+    return runner_class(cls, upstream, _note_resize, {"resize": _resize_method}, scaling)
 
 
 def dry_run(
@@ -110,7 +120,7 @@ def dry_run(
             return run
         empty = torch.empty(shape, dtype=torch.uint8, device=device)
         pictures = [empty.numpy() if compat.uses_pillow(state.upstream) else empty]
-        with _padding():
+        with padding_blanks():
             run.result = runner._preprocess(pictures, **{**arguments, "return_tensors": None})
         return run
     finally:

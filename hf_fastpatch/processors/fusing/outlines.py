@@ -16,8 +16,6 @@ from ..guards.overrides import Declined, Refused
 from .dry_run import DryRun, dry_run
 from .settings import Settings
 
-_REMEMBERED_SIZES = 512
-
 
 class SizeRefused(Refused):
     """Upstream's own size rule has no answer for this input."""
@@ -101,15 +99,13 @@ def outline_of(
     leaves = chain.from_iterable(value if isinstance(value, list) else [value] for value in others)
     # Outputs that follow the pictures to a GPU are not worth its memory.
     if all(getattr(leaf, "is_cpu", True) for leaf in leaves):
-        if len(settings.outlines) >= _REMEMBERED_SIZES:
-            settings.outlines.clear()
-        settings.outlines[frames, size, device] = outline
+        settings.remember((frames, size, device), outline)
     return outline
 
 
-def _copied(item: Any) -> Any:
+def copied(item: Any) -> Any:
     if isinstance(item, list):
-        return [_copied(inner) for inner in item]
+        return [copied(inner) for inner in item]
     return (
         item.clone() if isinstance(item, torch.Tensor) else item.copy() if is_array(item) else item
     )
@@ -122,4 +118,4 @@ def joined(outlines: Sequence[Outline], key: str) -> Any:
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0].clone()
     if isinstance(pieces[0], np.ndarray):
         return np.concatenate(pieces)
-    return [_copied(item) for piece in pieces for item in piece]
+    return [copied(item) for piece in pieces for item in piece]

@@ -17,12 +17,14 @@ from .arithmetic import PillowSteps, TorchSteps, steps_for
 
 _ATOMS = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device))
 _DEPRECATED = frozenset(("min_pixels", "max_pixels"))
+_REMEMBERED_SIZES = 512
 
 
 @dataclass(slots=True)
 class Settings:
     state: ClassState
     arguments: Keywords  # of upstream's `_preprocess`
+    args: tuple[None, ...]  # which come before those
     layout: Layout
     token: tuple[int, int]  # its depth and its side, in patches
     steps: TorchSteps | PillowSteps
@@ -31,6 +33,11 @@ class Settings:
     return_tensors: str | None
     outlines: dict[object, Any] = field(default_factory=dict)  # by input size
     checked: set[bool] = field(default_factory=set)  # for conformance: on bytes, and on floats
+
+    def remember(self, key: object, outline: object) -> None:
+        if len(self.outlines) >= _REMEMBERED_SIZES:
+            self.outlines.clear()
+        self.outlines[key] = outline
 
     @property
     def token_pixels(self) -> int:
@@ -50,7 +57,7 @@ def _number(processor: Part, arguments: Keywords, name: str | None) -> int:
 def layout_of(family: Family, processor: Part, arguments: Keywords) -> Layout:
     patch = math.prod(_number(processor, arguments, name) for name in family.patch)
     merge, temporal = (_number(processor, arguments, n) for n in (family.merge, family.temporal))
-    return Layout(patch, merge, temporal, family.channels_last)
+    return Layout(patch, merge, temporal, family.channels_last, family.planar)
 
 
 def token_of(family: Family, processor: Part, arguments: Keywords) -> tuple[int, int]:
@@ -81,6 +88,7 @@ def resolve(call: Call, arguments: Keywords, preparation: Keywords | None = None
     return Settings(
         state,
         arguments,
+        call.args,
         layout_of(state.family, processor, given),
         token_of(state.family, processor, given),
         steps,

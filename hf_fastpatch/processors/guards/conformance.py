@@ -10,6 +10,7 @@ from PIL import Image
 
 from ...engines.threads import checking
 from ...engines.values import same_bytes
+from ...plan.pictures import Size
 from ...sources.arrays import is_array
 from .. import compat
 from ..calls import ASIDE, Call, Keywords, Part, within
@@ -23,6 +24,7 @@ _SMALL_BUDGETS = {"max_soft_tokens": 70, "min_image_tokens": 4, "max_image_token
 _SMALL_BUDGETS |= {"max_patches": 48, "max_num_patches": 16}
 _OF_NO_KIND = {*_NOT_PROBED, *_SMALL_BUDGETS, *INSTANCE_OPTIONS}
 _OF_NO_KIND |= {"min_pixels", "max_pixels", "rescale_factor"}
+_SIZES = ("size", "crop_size", "pad_size")  # which only the probes of planes keep
 _REMEMBERED_KINDS = 1024
 
 
@@ -49,15 +51,11 @@ def _small_budgets(processor: Part, side: int) -> Keywords:
     return budgets
 
 
-def _probes(call: Call, side: int, temporal: int, floats: bool) -> list[Any]:
-    """Ragged, to be resized up and down, with Pillow images and an odd number of frames."""
-    shapes = [(1.3, 1.6), (6.1, 4.4)] if call.setting("do_resize") else [(1, 2), (3, 2)]
+def _probes(call: Call, sizes: list[Size], temporal: int, floats: bool) -> list[Any]:
+    """With Pillow images, arrays, and an odd number of frames."""
     is_video, random = call.state.family.is_video, np.random.default_rng(0)
     count = (temporal if temporal % 2 == 0 else 2 * temporal) + 1 if is_video else 1
-    small, large = (
-        random.integers(0, 256, (count, int(h * side), int(w * side), 4), np.uint8)
-        for h, w in shapes
-    )
+    small, large = (random.integers(0, 256, (count, *size, 4), np.uint8) for size in sizes)
     arrays = [
         pixels[..., :3].astype(np.float32 if floats else np.uint8) for pixels in (small, large)
     ]
@@ -72,15 +70,26 @@ def _backwards(metadata: Any, **kwargs: Any) -> Any:
     return np.arange(metadata.total_num_frames)[::-1].copy()
 
 
+def _for_patches(call: Call) -> tuple[list[Size], Keywords]:
+    """The probes' sizes, and a budget by which one is enlarged and the other shrunk."""
+    described = call.state.family, call.processor, call.kwargs
+    side = layout_of(*described).patch * token_of(*described)[1] * call.state.family.probe_scale
+    side *= -(-5 // side)  # so that no side can be taken for the channels
+    shapes = [(1.3, 1.6), (6.1, 4.4)] if call.setting("do_resize") else [(1, 2), (3, 2)]
+    return [(int(h * side), int(w * side)) for h, w in shapes], _small_budgets(call.processor, side)
+
+
+def _for_planes(call: Call) -> tuple[list[Size], Keywords]:
+    """Without a resize, a probe has to hold the crop."""
+    crop = call.setting("crop_size") if not call.setting("do_resize") else None
+    side = crop if isinstance(crop, int) else max(crop["height"], crop["width"]) if crop else 0
+    return [(side + 45, side + 70), (side + 83, side + 52)], {}
+
+
 def _conforms(call: Call, floats: bool) -> bool:
     processor, family = call.processor, call.state.family
-    layout, (_, token) = (
-        layout_of(family, processor, call.kwargs),
-        token_of(family, processor, call.kwargs),
-    )
-    side = layout.patch * token * family.probe_scale
-    side *= -(-5 // side)  # so that no side can be taken for the channels
-    budgets = _small_budgets(processor, side)
+    temporal = layout_of(family, processor, call.kwargs).temporal
+    sizes, budgets = (_for_planes if family.planar else _for_patches)(call)
     declared = {*(compat.declared_keywords(processor) or call.kwargs), "return_tensors"}
     kwargs = {k: v for k, v in call.kwargs.items() if k in declared - {*_NOT_PROBED, *budgets}}
     probe = compat.bare(type(processor), **vars(processor), sample_frames=_backwards)
@@ -90,9 +99,13 @@ def _conforms(call: Call, floats: bool) -> bool:
     if not family.is_video:
         del probe.sample_frames
 
-    inputs = _probes(call, side, layout.temporal, floats)
     with within(ASIDE):
-        theirs = call.upstream(probe, inputs, *call.args, **kwargs)
+        try:
+            inputs = _probes(call, sizes, temporal, floats)
+            theirs = call.upstream(probe, inputs, *call.args, **kwargs)
+        except (RuntimeError, ValueError):  # it stacks its pictures, and does not pad them
+            inputs = _probes(call, sizes[:1] * 2, temporal, floats)
+            theirs = call.upstream(probe, inputs, *call.args, **kwargs)
     for _ in range(1 if family.is_video else 2):  # an image's second call remembers its settings
         ours = Call(probe, call.state, call.medium, Options(), kwargs, call.upstream, call.args)
         ours.is_probe, ours.inputs = True, call.medium.gather(ours, inputs)
@@ -116,6 +129,7 @@ def check(call: Call, floats: bool) -> None:
     """Any number or switch may change the way through upstream's code, and so makes a new kind."""
     kind = (
         floats,
+        call.state.family.planar and repr([call.setting(name) for name in _SIZES]),
         *[
             (name, type(value), value)
             for name, value in (*vars(call.processor).items(), *call.kwargs.items())

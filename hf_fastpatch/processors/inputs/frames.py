@@ -158,7 +158,8 @@ def _read_pillow(name: str, image: Image.Image, reading: Reading) -> Frame:
         tell_of_difference(name, [f"a height of {image.height}"], "transformers")
     if image.mode == "RGB" and not keyed:
         return Frame(name, size, lambda: image)
-    image, converts = given_in_eight_bits(name, image, "transformers"), reading.convert_rgb
+    if converts := reading.convert_rgb:  # otherwise upstream keeps all 16 bits
+        image = given_in_eight_bits(name, image, "transformers")
     if converts and reading.video and len(image.getbands()) == 3:  # upstream takes these for RGB
         if is_strict():
             converts = False
@@ -199,11 +200,11 @@ def with_divisor(frame: Frame, options: Options) -> Frame:
     return replace(frame, dtype=torch.float32, load=lambda: _divided(frame.load(), options))
 
 
-def digestible(name: str, picture: Any, options: Options) -> Any:
+def digestible(name: str, picture: Any, options: Options, converts: bool) -> Any:
     """An image in a form that upstream's own code reads rightly."""
     if isinstance(picture, Image.Image):
         picture.load()
-        picture = given_in_eight_bits(name, picture, "transformers")
+        picture = given_in_eight_bits(name, picture, "transformers") if converts else picture
     elif isinstance(picture, np.ndarray) and min(picture.strides, default=0) < 0:
         picture = picture.copy()
     if options.input_divisor and getattr(picture, "dtype", np.uint8) in (np.uint8, torch.uint8):

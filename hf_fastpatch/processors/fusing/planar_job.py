@@ -1,0 +1,148 @@
+"""The job of a class that cuts no patches."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ...engines.choice import choose
+from ...plan.pictures import Size, Stored
+from ...plan.plans import CPU, Clip, Frame, Geometry, Plan
+from ...sources.arrays import is_array
+from ..calls import Call
+from ..guards.overrides import Declined
+from ..options import as_returned, leaves
+from .arithmetic import PillowSteps, TorchSteps, result_dtype, steps_for, with_filter
+from .job import Job, check_frames, check_sizes, check_total, device_of
+from .outlines import copied
+from .planar_runs import Course, blank, course_of, run_on
+from .settings import Settings
+
+_LARGEST_REMEMBERED = 1 << 12  # values in another output, which may be a mask of every pixel
+
+
+class _Batch(NamedTuple):
+    result: Any  # upstream's, whose values have no channels
+    canvases: list[Size]  # of each frame
+    shape: tuple[int, ...]  # of the values when they are stacked, and flat if they cannot be
+
+
+def _nesting(inputs: Any) -> object:
+    """Tuples for lists, with a count for an array of several pictures and 0 for one picture."""
+    if isinstance(inputs, list):
+        return tuple(map(_nesting, inputs))
+    return len(inputs) if is_array(inputs) and inputs.ndim == 4 else 0
+
+
+def _blanks(settings: Settings, nesting: Any, sizes: Iterator[Size]) -> Any:
+    if isinstance(nesting, tuple):
+        return [_blanks(settings, inner, sizes) for inner in nesting]
+    if not nesting:
+        return blank(settings, next(sizes))
+    size, *_ = [next(sizes) for _ in range(nesting)]
+    return blank(settings, size, nesting)
+
+
+def _full_shape(values: Any) -> tuple[int, ...] | None:
+    if is_array(values):
+        return *values.shape[:-3], 3, *values.shape[-2:]
+    first, *others = {_full_shape(item) for item in values} or {None}
+    return None if others or not first else (len(values), *first)
+
+
+def _ask_upstream(call: Call, settings: Settings, nesting: object, sizes: list[Size]) -> _Batch:
+    result = run_on(call.processor, settings, _blanks(settings, nesting, iter(sizes)))
+    values, canvases = result[settings.state.family.values_key], []
+    for array in leaves(values):
+        if array.dtype not in (np.uint8, torch.uint8) or array.shape[-3:-2] != (0,):
+            raise Declined("its values are not plain planes")
+        canvases += [tuple(array.shape[-2:])] * math.prod(array.shape[:-3])
+    if len(canvases) != len(sizes):
+        raise Declined("it makes several pictures of one")
+    flat = (3 * sum(map(math.prod, canvases)),)
+    return _Batch(result, canvases, _full_shape(values) or flat)
+
+
+def _batch_of(
+    call: Call, settings: Settings, videos: Sequence[Sequence[Frame]], courses: list[Course]
+) -> _Batch:
+    nesting = tuple(map(len, videos)) if settings.state.family.is_video else _nesting(call.inputs)
+    # Pictures of many sizes are cropped to one, and then make the same batch.
+    telling = [
+        frames[0].size if course.has_other_outputs else course.kept
+        for frames, course in zip(videos, courses, strict=True)
+    ]
+    if (batch := settings.outlines.get(key := (nesting, *telling))) is None:
+        sizes = [frame.size for frames in videos for frame in frames]
+        batch = _ask_upstream(call, settings, nesting, sizes)
+        arrays = filter(is_array, leaves(list(batch.result.values())))
+        if sum(math.prod(array.shape) for array in arrays) <= _LARGEST_REMEMBERED:
+            settings.remember(key, batch)
+    return batch
+
+
+def _around(batch: _Batch, key: str, values: torch.Tensor) -> Any:
+    blanks, start = batch.result[key], 0
+
+    def filled(blanks: Any) -> Any:
+        nonlocal start
+        if not is_array(blanks):
+            return type(blanks)(map(filled, blanks))
+        shape: Any = _full_shape(blanks)
+        start += (count := math.prod(shape))
+        piece = values.view(-1)[start - count : start].view(shape).detach()
+        return as_returned(piece, isinstance(blanks, np.ndarray))
+
+    whole = is_array(blanks)
+    ours = as_returned(values, isinstance(blanks, np.ndarray)) if whole else filled(blanks)
+    data = {name: ours if name == key else copied(v) for name, v in batch.result.data.items()}
+    return type(batch.result)(data)
+
+
+def _times(frame: Frame, factor: float) -> Frame:
+    def load() -> Stored:
+        picture = frame.load()
+        return replace(picture if isinstance(picture, Stored) else Stored(picture), factor=factor)
+
+    return replace(frame, dtype=torch.float32, load=load)
+
+
+@lru_cache(maxsize=64)
+def _without_rescaling(steps: TorchSteps | PillowSteps) -> TorchSteps | PillowSteps:
+    return steps_for(steps.state, steps.resample, None, steps.mean, steps.std)
+
+
+def plan_planar_job(call: Call, settings: Settings, videos: Sequence[Sequence[Frame]]) -> Job:
+    first, steps, options = videos[0][0], settings.steps, call.options
+    device, floats = device_of(settings, first), first.dtype != torch.uint8
+    if device != CPU and not options.cpu_exact:
+        raise Declined("on a GPU, only patches are fused")
+    check_frames(videos, settings)
+    for frames in videos:
+        check_sizes(frames)
+    courses = [course_of(call.processor, settings, frames[0].size) for frames in videos]
+    batch, course = _batch_of(call, settings, videos, courses), courses[0]
+
+    if course.resample is not None and course.resample is not steps.resample:
+        steps = with_filter(steps, course.resample)
+    if floats and (course.rescales_first or "rescale_and_normalize" in vars(steps.state.upstream)):
+        raise Declined("it rescales floats in a way of its own")
+    if course.rescales_first and (factor := steps.scale):
+        videos = [[_times(frame, factor) for frame in frames] for frames in videos]
+        steps = _without_rescaling(steps)
+    clips, frame_number = [], 0
+    for frames, its in zip(videos, courses, strict=True):
+        canvas, (height, width) = batch.canvases[frame_number], its.kept
+        if canvas[0] < height or canvas[1] < width or its.resample != course.resample:
+            raise Declined("it does more than pad a batch")
+        clips.append(Clip(frames, Geometry(its.resized, canvas, window=its.window)))
+        frame_number += len(frames)
+    check_total(call, clips, settings.layout)
+    dtype = options.output_dtype or result_dtype(steps, videos[0][0].dtype)
+    plan = Plan(clips, settings.layout, steps, dtype, device, True)
+    around = partial(_around, batch, settings.state.family.values_key)
+    return Job(plan, settings, choose(plan), batch.shape, around, floats)
