@@ -130,7 +130,8 @@ def test_options_while_loading_and_in_a_call(checkpoints, tmp_path):
 
 @pytest.mark.parametrize("installed", [True, False])
 def test_use_fast_false_gives_pillows_bits(checkpoints, tmp_path, hide_the_package, installed):
-    folder = export(checkpoints["qwen3_vl"], tmp_path / "export")
+    # transformers 4.57 keeps remote code by its folder's name.
+    folder = export(checkpoints["qwen3_vl"], tmp_path / f"export_{installed}")
     if not installed:  # then nothing can be imported, and upstream's code runs
         hide_the_package(folder)
     for use_fast in (False, True, False):

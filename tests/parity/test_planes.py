@@ -173,7 +173,10 @@ def test_in_place_and_through_a_pickle(cls):
         actual, records = counted(lambda: cls()(sample(cls), return_tensors="pt"))
     assert same_result(actual, expected) and records == [(cls.__name__, "native", None)]
     copy = pickle.loads(pickle.dumps(swap_in(cls())))
-    assert explain(copy)[0].engine == "native" and copy.to_dict() == cls().to_dict()
+    assert (
+        explain(copy, return_tensors="pt")[0].engine == "native"
+        and copy.to_dict() == cls().to_dict()
+    )
 
 
 def test_a_new_process_opens_a_pickle_of_a_class_that_has_no_row(tmp_path):

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...attaching import Step, unpatched
+from ...attaching import unpatched
 from ...plan.pictures import Size
 from ...rebinding import Overlay, rebound
 from .. import compat
@@ -76,17 +76,19 @@ except RuntimeError:
     padding_blanks = _PaddingWithoutValues
 
 
-def resizing_by(note: Step, owner: type) -> Keywords:
-    """Stand-ins for the names by which the code of a class's module resizes."""
+def stand_ins_for(owner: type, functions: Keywords) -> Keywords:
+    """For torchvision's functions and the resize of arrays, as a class's module names them."""
     module = vars(sys.modules[owner.__module__])
-    overlays = {name: Overlay(module[name], resize=note) for name in module.keys() & {"tvF", "F"}}
-    return {"resize": note, "np_resize": note, **overlays}
+    overlays = {name: Overlay(module[name], **functions) for name in module.keys() & {"tvF", "F"}}
+    return {**dict.fromkeys(("resize", "np_resize"), functions["resize"]), **overlays}
 
 
-def runner_class(cls: type, upstream: type, note: Step, beneath: Keywords, above: Keywords) -> type:
+def runner_class(
+    cls: type, upstream: type, functions: Keywords, beneath: Keywords, above: Keywords
+) -> type:
     """A subclass, with methods that go under the model's own and methods that replace them."""
     base = type("DryBase", (next(filterfalse(is_of_a_model, upstream.__mro__)),), beneath)
-    stand_ins = {**resizing_by(note, upstream), compat.backend_of(upstream).__name__: base}
+    stand_ins = {**stand_ins_for(upstream, functions), compat.backend_of(upstream).__name__: base}
     methods = {
         name: rebound(method, **stand_ins)
         for name in vars(upstream)
@@ -98,7 +100,9 @@ def runner_class(cls: type, upstream: type, note: Step, beneath: Keywords, above
 
 def _dry_runner(cls: type, upstream: type) -> type:
     scaling = dict.fromkeys(("rescale", "normalize", "rescale_and_normalize"), _note_canvas)
-    return runner_class(cls, upstream, _note_resize, {"resize": _resize_method}, scaling)
+    return runner_class(
+        cls, upstream, {"resize": _note_resize}, {"resize": _resize_method}, scaling
+    )
 
 
 def dry_run(

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torchvision.transforms.v2.functional import center_crop
 
 from ...attaching import Step, unpatched
 from ...plan.pictures import Array, Size
@@ -19,7 +20,7 @@ from ...rebinding import rebound
 from .. import compat
 from ..calls import Keywords, Part
 from ..guards.overrides import Declined
-from .dry_run import padding_blanks, resizing_by, runner_class
+from .dry_run import padding_blanks, runner_class, stand_ins_for
 from .settings import Settings
 
 _READING = ("fetch_images", "process_image", "_process_image", "convert_to_rgb")
@@ -68,11 +69,11 @@ def _note_resize(image: Array, size: Size, resample: Any = None, **kwargs: Any) 
     return _blank_like(image, resized)
 
 
-def _note_crop(crop: Step, self: Part, /, image: Array, *args: Any, **kwargs: Any) -> Array:
+def _note_crop(crop: Step, /, image: Array, *args: Any, **kwargs: Any) -> Array:
     """Upstream crops memory that is never touched, and the view's address gives the corner."""
     plane = np.empty((1, *image.shape[-2:]), np.uint8)
     is_tensor = isinstance(image, torch.Tensor)
-    kept = crop(self, torch.from_numpy(plane) if is_tensor else plane, *args, **kwargs)
+    kept = crop(torch.from_numpy(plane) if is_tensor else plane, *args, **kwargs)
     if course := _course.get():
         course.follow(image)
         offset = (kept.data_ptr() if is_tensor else kept.ctypes.data) - plane.ctypes.data
@@ -81,6 +82,10 @@ def _note_crop(crop: Step, self: Part, /, image: Array, *args: Any, **kwargs: An
         (top, left), before = divmod(offset, plane.shape[2]), course.window or (0, 0)
         course.window = Window(before[0] + top, before[1] + left, *kept.shape[1:])
     return _blank_like(image, kept.shape[1:])
+
+
+def _crop_method(crop: Step, self: Part, /, *args: Any, **kwargs: Any) -> Array:
+    return _note_crop(partial(crop, self), *args, **kwargs)
 
 
 def _note_scaling(normalises: bool, self: Part, /, *args: Any, **kwargs: Any) -> Array:
@@ -114,16 +119,17 @@ def _unchanged(self: Part, image: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _runner(cls: type, upstream: type) -> type:
     backend = compat.backend_of(upstream)
+    functions = {"resize": _note_resize, "center_crop": partial(_note_crop, center_crop)}
     beneath = {
-        "resize": rebound(unpatched(backend.resize), **resizing_by(_note_resize, backend)),
-        "center_crop": _method(_note_crop, backend.center_crop),
+        "resize": rebound(unpatched(backend.resize), **stand_ins_for(backend, functions)),
+        "center_crop": _method(_crop_method, backend.center_crop),
     }
     above: Keywords = {
         **dict.fromkeys(_READING, _unchanged),
         **dict.fromkeys(("normalize", "rescale_and_normalize"), _method(_note_scaling, True)),
         "rescale": _method(_note_scaling, False),
     }
-    runner: Any = runner_class(cls, upstream, _note_resize, beneath, above)
+    runner: Any = runner_class(cls, upstream, functions, beneath, above)
     if runner.resize is not beneath["resize"]:
         runner.resize = _method(_with_channels, runner.resize)
     return runner
