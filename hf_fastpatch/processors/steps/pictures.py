@@ -149,6 +149,8 @@ def _in_planes(
     pixels = pixels.transpose(0, 3, 1, 2)
     if not is_large(pixels, _FEWEST_PIXELS // 4) or (kind := kind_of(pixels)) is None:
         return None
+    if not _converts_as_shipped(upstream, processor, kwargs):
+        return None
 
     def probe() -> tuple[Writer, Form] | None:
         small = kind.miniature()
@@ -163,7 +165,7 @@ def _in_planes(
 
     convert = method_of(processor, "convert_to_rgb") if kwargs.get("do_convert_rgb") else None
     found = learnt((upstream, convert, type(video), kind, *kwargs.items()), probe)
-    return counted(_copied(*found, list(pixels), len(pixels))) if found else None
+    return _copied(*found, list(pixels), len(pixels)) if found else None
 
 
 def prepare_videos(
@@ -172,13 +174,12 @@ def prepare_videos(
     """For `_prepare_input_videos`, on videos that have their channels last."""
     if is_on() and not args and type(videos) is list and videos:
         # Upstream takes the first video's order of axes for that of all, so we do all or none.
-        are_last = all(getattr(video, "shape", ())[-1:] == (3,) for video in videos)
-        if are_last and _converts_as_shipped(upstream, processor, kwargs):
+        if all(getattr(video, "shape", ())[-1:] == (3,) for video in videos):
             results = []
             for video in videos:
                 if (result := _in_planes(upstream, processor, video, kwargs)) is None:
                     break
                 results.append(result)
             else:
-                return results
+                return counted(results)
     return upstream(processor, videos, *args, **kwargs)

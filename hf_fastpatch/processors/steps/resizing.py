@@ -26,6 +26,13 @@ def _written(writer: Writer, form: Form, pixels: NDArray[np.uint8], size: Size) 
     return form.filled((*pixels.shape[:-2], *size), partial(write, pictures_in(pixels)))
 
 
+def _side(value: Any) -> int:
+    """Some classes work a size out with NumPy or torch. 0 for what is not a whole number."""
+    if type(value) is torch.Tensor and value.dtype == torch.int64 and value.ndim == 0:
+        return int(value)
+    return int(value) if type(value) in (int, np.int64) else 0
+
+
 def _resized(
     theirs: Callable[[Any, Any], Array],
     key: object,
@@ -38,10 +45,11 @@ def _resized(
     filter = _FILTERS.get(filter) if isinstance(filter, int) else getattr(filter, "value", filter)
     if filter not in _FILTERS.values() or type(size) not in (tuple, list) or len(size) != 2:
         return None
-    if not all(type(side) is int and side in SIDES for side in size):
+    size = _side(size[0]), _side(size[1])
+    if not all(side in SIDES for side in size):
         return None
     pixels = pixels_of(image)
-    if pixels is None or pixels.shape[-2:] == tuple(size) or not can_run():
+    if pixels is None or pixels.shape[-2:] == size or not can_run():
         return None
     if (kind := kind_of(pixels)) is None:
         return None
@@ -56,7 +64,7 @@ def _resized(
         return writer, form
 
     found = learnt((key, filter, kind), probe)
-    return counted(_written(*found, pixels, (size[0], size[1]))) if found else None
+    return counted(_written(*found, pixels, size)) if found else None
 
 
 def resize_tensor(theirs: Step, image: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -102,9 +102,8 @@ class Form(NamedTuple):
         memory, size = new_array((math.prod(shape),), self.dtype), shape[-2:]
         write(memory.reshape((-1, *size, 3) if self.interleaved else (-1, 3, *size)))
         strides = [math.prod([shape[axis] for axis in span]) for span in self.spans]
-        if self.is_tensor:
-            return torch.from_numpy(memory).as_strided(tuple(shape), strides)
-        return np.ndarray(shape, self.dtype, memory, 0, [s * memory.itemsize for s in strides])
+        array = np.ndarray(shape, self.dtype, memory, 0, [s * memory.itemsize for s in strides])
+        return torch.from_numpy(array) if self.is_tensor else array
 
 
 def form_of(result: Array, source: object = None) -> Form | None:

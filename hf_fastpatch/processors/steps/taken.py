@@ -32,7 +32,12 @@ _learnt: dict[Hashable, Any] = {}
 
 
 def is_on() -> bool:
-    return not torch.compiler.is_compiling() and in_progress.get() is not None
+    """A tracer has to see upstream's operations, or it would take our result for a constant."""
+    return (
+        not torch.compiler.is_compiling()
+        and in_progress.get() is not None
+        and not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
+    )
 
 
 def can_run() -> bool:
