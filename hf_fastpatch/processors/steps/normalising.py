@@ -1,6 +1,6 @@
 """Rescaling and normalising. For bytes, the values are upstream's own, from its run on 0..255."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from ...attaching import Step
 from ...plan.pictures import Array
 from .strides import Form, form_of, hold, is_large, kind_of, pictures_in, pixels_of
-from .taken import can_run, counted, is_on, is_stock, learnt, method_of
+from .taken import can_run, counted, exact_key, is_on, is_stock, learnt, method_of
 from .writing import Work, Writer, writer_for
 
 Write: TypeAlias = Callable[[list[NDArray[Any]], NDArray[Any]], None]
 Constants: TypeAlias = tuple[NDArray[np.float32], NDArray[np.float32]]  # means and deviations
 
 _FEWEST_PIXELS = 200 * 200
-_FEWEST_IN_PLANES = 3 * 400 * 400  # values in all: torch is quick on planes
+_FEWEST_IN_PLANES = 3 * 1000 * 1000  # values in all: torch is as quick on planes that stay in cache
 _VALUES_AT_ONCE = 1 << 16  # they stay in cache between the two operations
 _FUSED = ("images", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 _CALLED = ("rescale", "normalize")
@@ -62,17 +62,15 @@ def _for_bytes(
     return write if ours[0].transpose(2, 0, 1).tobytes() == table.tobytes() else None
 
 
-def _key(value: Any) -> Hashable:
-    """Upstream rounds equal numbers of different types differently. TypeError for other things."""
-    if type(value) in (tuple, list):
-        return type(value), *map(_key, value)
-    if value is None or isinstance(value, bool | int | float | str):
-        return type(value), repr(value)
-    raise TypeError
-
-
 def _three(values: Any) -> NDArray[np.float32]:
     return np.broadcast_to(np.array(values, np.float32), 3)
+
+
+def _is_worth_it(image: Any) -> bool:
+    is_few = type(image) is torch.Tensor and image.numel() < _FEWEST_IN_PLANES
+    if is_few and (image.is_contiguous() or image.stride(-1) == 1):
+        return False
+    return is_large(image, _FEWEST_PIXELS)
 
 
 def _mapped(
@@ -84,16 +82,13 @@ def _mapped(
     dtype: type = np.uint8,
 ) -> Array | None:
     """Upstream's result for the arguments `given`, where the one of that name holds the pixels."""
-    image = given.get(name)
-    if not is_large(image, _FEWEST_PIXELS) or (pixels := pixels_of(image, dtype)) is None:
+    if (pixels := pixels_of(image := given.get(name), dtype)) is None:
         return None
     is_tensor = isinstance(image, torch.Tensor)
-    if pixels.strides[-1] == pixels.itemsize and pixels.size < _FEWEST_IN_PLANES:
-        return None
     if (kind := kind_of(pixels)) is None or not is_stock(upstream) or not can_run():
         return None
     try:
-        settings = tuple((key, _key(value)) for key, value in given.items() if key != name)
+        settings = tuple((key, exact_key(value)) for key, value in given.items() if key != name)
     except TypeError:
         return None
 
@@ -139,7 +134,7 @@ def _keeps_shared_steps(upstream: Step, processor: object) -> bool:
 
 
 def rescale_and_normalize(upstream: Step, processor: object, /, *args: Any, **kwargs: Any) -> Any:
-    if not is_on():
+    if not (is_on() and _is_worth_it(args[0] if args else kwargs.get("images"))):
         return upstream(processor, *args, **kwargs)
     given = _named(_FUSED, args, kwargs)
 
@@ -147,7 +142,7 @@ def rescale_and_normalize(upstream: Step, processor: object, /, *args: Any, **kw
         unscale = np.float32(1 / given["rescale_factor"] if given["do_rescale"] else 1)
         return _three(given["image_mean"]) * unscale, _three(given["image_std"]) * unscale
 
-    if is_large(given.get("images"), _FEWEST_PIXELS) and _keeps_shared_steps(upstream, processor):
+    if _keeps_shared_steps(upstream, processor):
         result = _mapped(upstream, processor, given, "images", constants)
         if result is not None:
             return result
@@ -163,7 +158,7 @@ def _of_arrays(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not is_on():
+    if not (is_on() and _is_worth_it(args[0] if args else kwargs.get("image"))):
         return upstream(processor, *args, **kwargs)
     given = _named(names, args, kwargs)
 

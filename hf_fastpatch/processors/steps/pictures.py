@@ -37,6 +37,12 @@ def _is_plain(image: object) -> bool:
     )
 
 
+def _is_contiguous(image: Any) -> bool:
+    if isinstance(image, np.ndarray):
+        return image.flags.c_contiguous
+    return isinstance(image, torch.Tensor) and image.is_contiguous()
+
+
 def _pack(images: Sequence[Any], out: NDArray[np.uint8]) -> None:
     for image, pixels in zip(images, out, strict=True):
         if blocks := blocks_of(image):
@@ -72,6 +78,8 @@ def _converted(upstream: Step, processor: object, image: Any, kwargs: dict[str, 
         shape = getattr(image, "shape", ())
         if len(shape) != 3 or shape[0] * shape[1] * shape[2] < 3 * _FEWEST_PIXELS:
             return None
+        if shape[2] != 3 and _is_contiguous(image):  # upstream copies nothing
+            return None
         if (picture := pixels_of(image)) is None:
             return None
         if is_last := shape[2] == 3:
@@ -104,8 +112,8 @@ def _converted(upstream: Step, processor: object, image: Any, kwargs: dict[str, 
 def process_image(upstream: Step, processor: object, /, *args: Any, **kwargs: Any) -> Any:
     """In the place of `process_image`, which was `_process_image` before transformers 5.4."""
     if is_on() and len(args) + ("image" in kwargs) == 1:
-        rest = dict(kwargs)
-        image = args[0] if args else rest.pop("image")
+        image = args[0] if args else kwargs["image"]
+        rest = kwargs if args else {k: v for k, v in kwargs.items() if k != "image"}
         if (result := _converted(upstream, processor, image, rest)) is not None:
             return result
     return upstream(processor, *args, **kwargs)
@@ -144,7 +152,7 @@ def stack_frames(upstream: Step, /, *args: Any, **kwargs: Any) -> Any:
 def _in_planes(
     upstream: Step, processor: object, video: Any, kwargs: dict[str, Any]
 ) -> Array | None:
-    if getattr(video, "ndim", 0) != 4 or (pixels := pixels_of(video)) is None:
+    if getattr(video, "shape", ())[3:] != (3,) or (pixels := pixels_of(video)) is None:
         return None
     pixels = pixels.transpose(0, 3, 1, 2)
     if not is_large(pixels, _FEWEST_PIXELS // 4) or (kind := kind_of(pixels)) is None:
@@ -174,12 +182,11 @@ def prepare_videos(
     """For `_prepare_input_videos`, on videos that have their channels last."""
     if is_on() and not args and type(videos) is list and videos:
         # Upstream takes the first video's order of axes for that of all, so we do all or none.
-        if all(getattr(video, "shape", ())[-1:] == (3,) for video in videos):
-            results = []
-            for video in videos:
-                if (result := _in_planes(upstream, processor, video, kwargs)) is None:
-                    break
-                results.append(result)
-            else:
-                return counted(results)
+        results = []
+        for video in videos:
+            if (result := _in_planes(upstream, processor, video, kwargs)) is None:
+                break
+            results.append(result)
+        else:
+            return counted(results)
     return upstream(processor, videos, *args, **kwargs)

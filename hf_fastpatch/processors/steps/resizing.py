@@ -18,7 +18,8 @@ from .writing import Work, Writer, writer_for
 
 _FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # as `Image.Resampling` numbers them
 # A size that is new costs us its taps, which a smaller picture does not repay.
-_FEWEST_PIXELS = 400 * 400
+_FEWEST_PIXELS = 440 * 440
+_FEWEST_FOR_PILLOW = 200 * 200  # its own resize is the slower one
 
 
 def _written(writer: Writer, form: Form, pixels: NDArray[np.uint8], size: Size) -> Array:
@@ -99,7 +100,7 @@ def _resize_array(theirs: Step, image: Any, /, *args: Any, **kwargs: Any) -> Any
 def resize_array(upstream: Step, processor: object, /, *args: Any, **kwargs: Any) -> Any:
     """In the place of the Pillow back end's `resize`, which still works out the size."""
     image = args[0] if args else kwargs.get("image")
-    if is_on() and type(image) is np.ndarray and is_large(image, _FEWEST_PIXELS):
+    if is_on() and type(image) is np.ndarray and is_large(image, _FEWEST_FOR_PILLOW):
         theirs = getattr(upstream, "__globals__", {}).get("np_resize")
         if theirs and is_stock(theirs) and _is_pillows(Image.Image.resize):
             upstream = rebound(upstream, np_resize=partial(_resize_array, theirs))

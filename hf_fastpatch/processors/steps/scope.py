@@ -2,8 +2,6 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -57,14 +55,20 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_slot.after_fork)
 
 
-@contextmanager
-def fast_steps() -> Iterator[Taken]:
-    """Within it, and on this thread alone, our steps do what they can of upstream's work."""
-    taken = Taken()
-    _slot.enter()
-    token = in_progress.set(taken)
-    try:
-        yield taken
-    finally:
-        in_progress.reset(token)
+class fast_steps:
+    """Within it, and on this thread alone, our steps do what they can of upstream's work.
+
+    A generator would be shorter, and would weigh on the call of a thumbnail.
+    """
+
+    def __enter__(self) -> Taken:
+        # A tracer has to see upstream's operations, or it would take our result for a constant.
+        is_traced = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()
+        taken = Taken()
+        _slot.enter()
+        self._token = in_progress.set(None if is_traced else taken)
+        return taken
+
+    def __exit__(self, *error: object) -> None:
+        in_progress.reset(self._token)
         _slot.leave()

@@ -32,12 +32,7 @@ _learnt: dict[Hashable, Any] = {}
 
 
 def is_on() -> bool:
-    """A tracer has to see upstream's operations, or it would take our result for a constant."""
-    return (
-        not torch.compiler.is_compiling()
-        and in_progress.get() is not None
-        and not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
-    )
+    return not torch.compiler.is_compiling() and in_progress.get() is not None
 
 
 def can_run() -> bool:
@@ -64,6 +59,19 @@ def method_of(processor: object, name: str) -> Any:
     """The function behind a method, as this instance has it."""
     method = getattr(processor, name, None)
     return unpatched(getattr(method, "__func__", method))
+
+
+def exact_key(value: Any) -> Hashable:
+    """Upstream treats equal numbers of different types differently. TypeError for other things."""
+    if value is None or isinstance(value, (int, str)):
+        return type(value), value
+    if isinstance(value, float):
+        return type(value), value.hex()  # 0.0 and -0.0 are equal, too
+    if type(value) in (tuple, list):
+        return type(value), *map(exact_key, value)
+    if type(value) is dict:
+        return dict, *value, *map(exact_key, value.values())
+    raise TypeError
 
 
 def learnt(key: Hashable, probe: Callable[[], Found]) -> Found | None:

@@ -2,11 +2,13 @@
 
 torchvision's resize has no row: `scope.py` reaches it, for the length of a call.
 """
+# ruff: noqa: E501
 
 _BACKENDS = "transformers.image_processing_backends"
 _OLD = "transformers.image_processing_utils_fast"
 _PICTURE = "Turns a picture into a tensor or an array with one copy"
 _VALUES = "Rescales and normalises in one pass"
+_KEYWORDS = "Checks the same keywords only once"
 
 # The module, the name in it, our step, what that does, and whether some versions lack the name.
 # fmt: off
@@ -20,5 +22,7 @@ TARGETS: tuple[tuple[str, str, str, str, bool], ...] = (
     (_OLD, "BaseImageProcessorFast.rescale_and_normalize", "processors.steps.normalising:rescale_and_normalize", _VALUES, True),
     (_BACKENDS, "PilBackend.rescale", "processors.steps.normalising:rescale", _VALUES, True),
     (_BACKENDS, "PilBackend.normalize", "processors.steps.normalising:normalize", _VALUES, True),
+    ("transformers.image_processing_utils", "validate_typed_dict", "processors.steps.validating:validate", _KEYWORDS, True),
+    ("transformers.video_processing_utils", "validate_typed_dict", "processors.steps.validating:validate", _KEYWORDS, True),
 )
 # fmt: on
