@@ -55,8 +55,9 @@ def _for_bytes(
     ramp = np.tile(np.arange(256, dtype=np.uint8), (3, 1, 1))
     table = np.asarray(theirs(ramp.copy()))
     if not form.interleaved or table[0].tobytes() == table[1].tobytes() == table[2].tobytes():
-        writer = writer_for(Work(table=table.tobytes()))
-        return writer and (partial(_as_if_planes, writer) if form.interleaved else writer.planes)
+        if (writer := writer_for(Work(table=table.tobytes()))) is None:
+            return None
+        return partial(_as_if_planes, writer) if form.interleaved else writer.planes
     write, ours = partial(_by_rows, constants()), np.empty((1, 1, 256, 3), np.float32)
     write([ramp], ours)
     return write if ours[0].transpose(2, 0, 1).tobytes() == table.tobytes() else None

@@ -75,7 +75,7 @@ def _converted(upstream: Step, processor: object, image: Any, kwargs: dict[str, 
         if not _is_plain(image):
             return None
     else:
-        shape = getattr(image, "shape", ())
+        shape: Sequence[int] = getattr(image, "shape", ())
         if len(shape) != 3 or shape[0] * shape[1] * shape[2] < 3 * _FEWEST_PIXELS:
             return None
         if shape[2] != 3 and _is_contiguous(image):  # upstream copies nothing

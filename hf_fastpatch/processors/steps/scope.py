@@ -46,8 +46,9 @@ class _ResizeSlot:
         self._restore_if_idle()
 
     def _restore_if_idle(self) -> None:
-        if not self._callers and self._ours and self._table.get(torch.Tensor) is self._ours:
-            self._table[torch.Tensor] = self._ours.args[0]
+        ours = self._ours
+        if not self._callers and ours and ours is self._table.get(torch.Tensor):
+            self._table[torch.Tensor] = ours.args[0]
 
 
 _slot = _ResizeSlot()

@@ -37,7 +37,7 @@ def pixels_of(value: object, dtype: type = np.uint8) -> NDArray[Any] | None:
 
 def is_large(value: object, fewest_pixels: int) -> bool:
     """Whether it is (..., 3, rows, columns), with pictures large enough to repay our set-up."""
-    shape = getattr(value, "shape", ())
+    shape: Sequence[int] = getattr(value, "shape", ())
     return (
         3 <= len(shape) <= 3 + len(_LEADING)
         and shape[-2] * shape[-1] >= fewest_pixels

@@ -1,6 +1,6 @@
 """What every step shares: when it stands aside, how it is checked, and how it is counted."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -28,7 +28,7 @@ class Differs(Exception):
 
 
 in_progress: ContextVar[Taken | None] = ContextVar("steps", default=None)
-_learnt: dict[Hashable, Any] = {}
+_learnt: dict[object, Any] = {}
 
 
 def is_on() -> bool:
@@ -61,7 +61,7 @@ def method_of(processor: object, name: str) -> Any:
     return unpatched(getattr(method, "__func__", method))
 
 
-def exact_key(value: Any) -> Hashable:
+def exact_key(value: Any) -> object:
     """Upstream treats equal numbers of different types differently. TypeError for other things."""
     if value is None or isinstance(value, (int, str)):
         return type(value), value
@@ -74,11 +74,11 @@ def exact_key(value: Any) -> Hashable:
     raise TypeError
 
 
-def learnt(key: Hashable, probe: Callable[[], Found]) -> Found | None:
+def learnt(key: object, probe: Callable[[], Found]) -> Found | None:
     """What `probe` found when this kind of input was first met. None leaves it to upstream."""
     key = key, forced(), torch.get_default_dtype()
     try:
-        return _learnt[key]  # type: ignore[no-any-return]
+        return _learnt[key]
     except KeyError:
         pass
     except TypeError:  # an argument that we do not know

@@ -3,14 +3,13 @@
 Doing that once for the same keywords repays what we add to the call of a thumbnail.
 """
 
-from collections.abc import Hashable
 from typing import Any
 
 from ...attaching import Step
 from .taken import exact_key, is_on
 
 _MOST_REMEMBERED = 256
-_valid: set[Hashable] = set()
+_valid: set[object] = set()
 
 
 def validate(upstream: Step, /, *args: Any, **kwargs: Any) -> Any:

@@ -40,7 +40,7 @@ class Work:
             return as_tensor(pixels, device)[:3]
         if self.library == "torch":
             mode = InterpolationMode(self.filter)
-            return functional.resize(as_tensor(pixels, device)[:3], size, mode)  # type: ignore[no-any-return]
+            return functional.resize(as_tensor(pixels, device)[:3], size, mode)
         resize, filter = inspect.unwrap(Image.Image.resize), Image.Resampling[self.filter.upper()]
         return as_tensor(resize(as_image(pixels), size[::-1], filter), device)[:3]
 
