@@ -47,7 +47,7 @@ class _ResizeSlot:
 
     def _restore_if_idle(self) -> None:
         ours = self._ours
-        if not self._callers and ours and ours is self._table.get(torch.Tensor):
+        if not self._callers and ours and self._table.get(torch.Tensor) == ours:
             self._table[torch.Tensor] = ours.args[0]
 
 
