@@ -1,7 +1,6 @@
 """Everything that we patch in other libraries. The manual's table is made from this one."""
 
 from ..processors.families import FAMILIES
-from ..processors.steps.targets import TARGETS
 from .children import bequeath
 from .patching import Patch
 from .registration import register_our_names
@@ -10,11 +9,16 @@ from .vllm.connector import register_connector
 PROCESSORS, PILLOW, VLLM = "processors", "pillow", "vllm"
 _IMAGES = "transformers.image_processing_utils"
 _OLD_IMAGES = "transformers.image_processing_utils_fast"
+_BACKENDS = "transformers.image_processing_backends"
 _VIDEOS = "transformers.video_processing_utils"
 _FULL = "transformers.processing_utils"
 
 _ENTRY = "Takes our options, and counts the call"
 _FUSED = "Resizes, normalises and lays out the values in one pass"
+_STEPS = "Runs a class that is not fused over our steps"
+_PICTURE = "Turns a picture into a tensor or an array with one copy"
+_VALUES = "Rescales and normalises in one pass"
+_KEYWORDS = "Checks the same keywords only once"
 _FILES = "Reads every form of image file"
 _LOADING = "Takes our options; under `enable()`, builds our subclass"
 _SAVING = "Leaves out our options, and the name of remote code that is not saved. A trusted export sets this too"
@@ -56,18 +60,33 @@ PATCHES = (
     _row(_IMAGES, "BaseImageProcessor._preprocess_image_like_inputs", "processors.image:fuse", _FUSED, True),
     _row(_OLD_IMAGES, "BaseImageProcessorFast._preprocess_image_like_inputs", "processors.image:fuse", _FUSED, True),
     _row(_IMAGES, "BaseImageProcessor.fetch_images", "processors.image:fetch_images", _FILES),
-    _row("transformers.image_processing_backends", "TorchvisionBackend.fetch_images", "processors.image:fetch_images", _FILES),
+    _row(_BACKENDS, "TorchvisionBackend.fetch_images", "processors.image:fetch_images", _FILES),
     _row(_IMAGES, "BaseImageProcessor.from_dict", "integrations.swapping:from_dict", _LOADING),
     _row(_IMAGES, "BaseImageProcessor.to_dict", "processors.options:to_dict", _SAVING),
 
     _row(_VIDEOS, "BaseVideoProcessor.preprocess", "processors.video:preprocess", _ENTRY),
     _row(_VIDEOS, "BaseVideoProcessor._decode_and_sample_videos", "processors.video:sample", "Chooses frames, and decodes none yet"),
-    _row(_VIDEOS, "BaseVideoProcessor._prepare_input_videos", "processors.video:prepare", "Lets those frames pass"),
+    _row(_VIDEOS, "BaseVideoProcessor._prepare_input_videos", "processors.video:prepare", "Lets those frames pass, and turns other videos with one copy"),
     _row(_VIDEOS, "BaseVideoProcessor._preprocess", "processors.video:fuse", _FUSED),
     _row(_VIDEOS, "BaseVideoProcessor.from_dict", "integrations.swapping:from_dict", _LOADING),
     _row(_VIDEOS, "BaseVideoProcessor.to_dict", "processors.options:to_dict", _SAVING),
     *_of_each_family(),
-    *(_row(*target) for target in TARGETS),
+
+    _row(_IMAGES, "BaseImageProcessor.__call__", "processors.calls:call_unfused", _STEPS),
+    _row(_VIDEOS, "BaseVideoProcessor.__call__", "processors.calls:call_unfused", _STEPS),
+    _row(_BACKENDS, "TorchvisionBackend.process_image", "processors.steps.pictures:process_image", _PICTURE, True),
+    _row(_BACKENDS, "PilBackend.process_image", "processors.steps.pictures:process_image", _PICTURE, True),
+    _row(_OLD_IMAGES, "BaseImageProcessorFast._process_image", "processors.steps.pictures:process_image", _PICTURE, True),
+    _row("transformers.video_utils", "convert_pil_frames_to_video", "processors.steps.pictures:stack_frames", _PICTURE, True),
+    _row(_BACKENDS, "PilBackend.resize", "processors.steps.resizing:resize_array", "Resizes with our kernel", True),
+    _row(_BACKENDS, "TorchvisionBackend.rescale_and_normalize", "processors.steps.normalising:rescale_and_normalize", _VALUES, True),
+    _row(_OLD_IMAGES, "BaseImageProcessorFast.rescale_and_normalize", "processors.steps.normalising:rescale_and_normalize", _VALUES, True),
+    _row(_BACKENDS, "PilBackend.rescale", "processors.steps.normalising:rescale", _VALUES, True),
+    _row(_BACKENDS, "PilBackend.normalize", "processors.steps.normalising:normalize", _VALUES, True),
+    _row(_IMAGES, "validate_typed_dict", "processors.steps.validating:validate", _KEYWORDS, True),
+    _row(_VIDEOS, "validate_typed_dict", "processors.steps.validating:validate", _KEYWORDS, True),
+    # processors/steps/scope.py sets this.
+    Patch("a call that is not fused, while it lasts", "torchvision.transforms.v2.functional", ("resize",), None, "Resizes with our kernel, on the calling thread alone"),
 
     _row(_FULL, "ProcessorMixin.__init__", "integrations.swapping:full_init", "Gives a processor whose parts are our subclasses its steps. A trusted export sets this too"),
     FULL_CALL,

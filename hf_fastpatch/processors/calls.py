@@ -6,7 +6,7 @@ upstream's `preprocess` runs again, over our fast versions of its shared steps.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
-from ..attaching import Step
+from ..attaching import ORIGINALS, Step
 from ..engines.engine import forced
 from ..report.counting import note
 from ..report.once import first_use, has_said, say_once
@@ -23,12 +23,13 @@ from ..report.switches import OFF, is_off
 from . import compat
 from .guards.overrides import BadSetting, ClassState, Declined, Doubted, Refused, state_of
 from .options import Options, applied, divided, leaves, refuse_overlap, take_options
-from .steps.scope import Taken, fast_steps
+from .steps.scope import fast_steps
 
 if TYPE_CHECKING:
     from transformers import BatchFeature
 
     from .fusing.job import Job
+    from .fusing.settings import Settings
 
 
 class Part(Protocol):
@@ -72,6 +73,7 @@ class Call:
     args: tuple[None, ...] = ()  # for maps or annotations, of which there are none
     is_probe: bool = False  # of the conformance check
     plans_only: bool = False
+    settings: "Settings | None" = None
     job: "Job | None" = None
     declined: Declined | None = None
     inputs: list[Any] = field(default_factory=list)
@@ -109,7 +111,8 @@ class Call:
 
 
 ASIDE = "aside"
-_current: ContextVar[Call | str | None] = ContextVar("call", default=None)
+# A fused call, a processor that is not fused, or `ASIDE`.
+_current: ContextVar[Call | Part | str | None] = ContextVar("call", default=None)
 _rehearsed: ContextVar[list[Outcome] | None] = ContextVar("rehearsed", default=None)
 
 
@@ -182,7 +185,9 @@ def _on_cpu(value: Any) -> Any:
 
 def _over_steps(run: Callable[[], Any]) -> tuple[Any, str]:
     """The result of upstream's code, and the engine to name for it."""
-    with nullcontext(Taken()) if is_off() else fast_steps() as taken:
+    if is_off():
+        return run(), "upstream"
+    with fast_steps() as taken:
         return run(), "steps" if taken.steps else "upstream"
 
 
@@ -239,36 +244,60 @@ def _traced(
     return result
 
 
+def _record(part: Part, outcome: Outcome, start: float) -> None:
+    if (rehearsed := _rehearsed.get()) is not None:
+        return rehearsed.append(outcome)
+    job = outcome.call and outcome.call.job
+    pictures = job.pictures if job else len(leaves(outcome.inputs))
+    note(type(part).__name__, outcome.engine, outcome.reason, pictures, perf_counter() - start)
+
+
+def _unfused(part: Part, run: Callable[[], Any], inputs: Any) -> Any:
+    start, token = perf_counter(), _current.set(part)
+    try:
+        result, engine = _over_steps(run)
+    finally:
+        _current.reset(token)
+    _record(part, Outcome(engine, NOT_FUSED, inputs), start)
+    return result
+
+
+def _has_entered(part: Part) -> bool:
+    """We may be attached in both ways, and before `__call__` as well as `preprocess`."""
+    current = _current.get()
+    return current is ASIDE or current is part or getattr(current, "processor", None) is part
+
+
+def call_unfused(upstream: Step, part: Part, /, *args: Any, **kwargs: Any) -> Any:
+    """Our `__call__`, for a class whose own `preprocess` may never reach the base's."""
+    is_ours = torch.compiler.is_compiling() or type(part).preprocess in ORIGINALS  # type: ignore[attr-defined]
+    if is_ours or _has_entered(part) or state_of(type(part)):
+        return upstream(part, *args, **kwargs)
+    inputs = args[0] if args else kwargs.get("images", kwargs.get("videos"))
+    return _unfused(part, partial(upstream, part, *args, **kwargs), inputs)
+
+
 def enter(
     medium: Medium, upstream: Step, part: Part, inputs: Any, args: tuple[Any, ...], kwargs: Keywords
 ) -> "BatchFeature":
     """Our `preprocess`."""
     if torch.compiler.is_compiling():
         return _traced(upstream, part, inputs, args, kwargs)
-    if is_aside() or call_on(part):  # the second, where we are attached in both ways
+    if _has_entered(part):
         return upstream(part, inputs, *args, **kwargs)
-    start, state, rehearsed = perf_counter(), state_of(type(part)), _rehearsed.get()
-    has_more = any(arg is not None for arg in args) or any(
-        kwargs.get(name) is not None for name in ("videos", "image_like_kwargs")
-    )
-    outcome: Outcome | None
-    if state and not has_more:
-        call = Call(part, state, medium, take_options(part, kwargs), kwargs, upstream, args)
-        call.plans_only = rehearsed is not None
-        result, outcome = _make(call, inputs)
-    else:
+    start = perf_counter()
+    if (state := state_of(type(part))) is None:
+        return _unfused(part, partial(upstream, part, inputs, *args, **kwargs), inputs)
+    others = *args, kwargs.get("videos"), kwargs.get("image_like_kwargs")
+    if any(other is not None for other in others):
+        run = partial(_traced, upstream, part, inputs, args, kwargs)
         with within(ASIDE):
-            result, engine = _over_steps(
-                partial(_traced, upstream, part, inputs, args, kwargs)
-                if state
-                else partial(upstream, part, inputs, *args, **kwargs)
-            )
-        reason = OFF if is_off() else _MORE_THAN_PICTURES if state else NOT_FUSED
-        outcome = Outcome(engine, reason, inputs)
-    if outcome and rehearsed is not None:
-        rehearsed.append(outcome)
-    elif outcome:
-        job = outcome.call and outcome.call.job
-        pictures = job.pictures if job else len(leaves(outcome.inputs))
-        note(type(part).__name__, outcome.engine, outcome.reason, pictures, perf_counter() - start)
+            result, engine = _over_steps(run)
+        _record(part, Outcome(engine, _MORE_THAN_PICTURES, inputs), start)
+        return result
+    call = Call(part, state, medium, take_options(part, kwargs), kwargs, upstream, args)
+    call.plans_only = _rehearsed.get() is not None
+    result, outcome = _make(call, inputs)
+    if outcome:
+        _record(part, outcome, start)
     return result

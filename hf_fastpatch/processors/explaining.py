@@ -113,13 +113,13 @@ def _entries(part: Part) -> list[Step]:
 def _explain_part(part: Part, inputs: object, kwargs: Keywords) -> list[Record]:
     if reason := _why_not_ours(part):
         raise TypeError(f"cannot explain a call of {type(part).__name__}: {reason}")
-    entries = _entries(part)
-    if state_of(type(part)):  # a user's own `preprocess` might work on the values, which are absent
-        entries = [entry for entry in entries if not is_foreign(entry)] or entries
+    # A user's own `preprocess` might work on the values, which a fused call does not make here.
+    entries = [entry for entry in _entries(part) if not is_foreign(entry)] or _entries(part)
+    entry: Any = entries[0] if state_of(type(part)) else type(part).__call__
     with rehearsal() as outcomes:  # only running upstream's code can tell what an override does
-        result = entries[0](part, inputs, **kwargs)
+        result = entry(part, inputs, **kwargs)
     if not outcomes and not state_of(type(part)):
-        outcomes = [Outcome("upstream", "it has a `preprocess` of its own", inputs)]
+        outcomes = [Outcome("upstream", "it has a `__call__` of its own", inputs)]
     return [
         record
         for outcome in outcomes

@@ -74,6 +74,7 @@ def _gather(call: Call, images: Any) -> list[Any]:
 
 
 def _finish(call: Call, settings: Settings) -> "BatchFeature":
+    call.settings = settings
     images = flatten(call.inputs)
     reading = Reading.of(call, sum([isinstance(image, FileImage) for image in images]))
     clips = [[read_frame(f"image {i}", image, reading)] for i, image in enumerate(images)]
@@ -94,15 +95,16 @@ def _attempt(call: Call) -> "BatchFeature":
     key, remembered = key_of(call), call.state.settings
     if settings := remembered.get(key):
         return _finish(call, settings)
-    if compat.goes_image_by_image(call.state.upstream):
-        result = _finish(call, resolve(call, compat.arguments_for_one(call.processor, call.kwargs)))
-    else:
-        result = call.resolve()
-    if key and call.job:
-        if len(remembered) >= _REMEMBERED_SETTINGS:
-            remembered.clear()
-        remembered[key] = call.job.settings
-    return result
+    try:
+        if compat.goes_image_by_image(call.state.upstream):
+            arguments = compat.arguments_for_one(call.processor, call.kwargs)
+            return _finish(call, resolve(call, arguments))
+        return call.resolve()
+    finally:  # a call that is declined for its pictures has resolved them too
+        if key and call.settings:
+            if len(remembered) >= _REMEMBERED_SETTINGS:
+                remembered.clear()
+            remembered[key] = call.settings
 
 
 def _for_upstream(call: Call, images: list[Any], _: ExitStack) -> tuple[list[Any], Keywords]:

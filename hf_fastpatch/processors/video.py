@@ -8,9 +8,10 @@ import torch
 from ..attaching import Step
 from ..engines.portable.writing import as_tensor
 from ..plan.plans import Frame
+from ..report.once import say_once
 from ..sources.arrays import plain
 from ..sources.video.files import as_path, locate_video
-from . import image
+from . import compat, image
 from .calls import Call, Keywords, Medium, Part, call_on, enter
 from .fusing.planning import plan_job
 from .fusing.settings import resolve
@@ -21,6 +22,7 @@ from .inputs.sampling import frames_of, sampled
 from .inputs.video_batches import Batch as Batch
 from .inputs.video_batches import FrameFiles, Unstacked, batch_videos
 from .inputs.video_files import download_video, is_left_to
+from .steps.pictures import prepare_videos
 
 if TYPE_CHECKING:
     from transformers import BatchFeature
@@ -40,8 +42,18 @@ def batched(processor: Part, videos: Any) -> list[Any]:
     return batch_videos(videos, open_frame)
 
 
+def _is_channels_last_tensor(video: object) -> bool:
+    whole = video.whole if isinstance(video, Unstacked) else None
+    return isinstance(whole, torch.Tensor) and whole.shape[3] == 3 and whole.shape[1] > 4
+
+
 def _gather(call: Call, inputs: Any) -> list[Any]:
     videos = batched(call.processor, inputs)
+    if compat.VERSION < (5, 0) and any(map(_is_channels_last_tensor, videos)):
+        say_once(
+            "transformers 4.57 takes the rows of a channels-last video tensor for its channels. "
+            "We read it as 5.x does, and so the result differs."
+        )
     # Without a count or a frame rate to go by, sampling would drop most of the files.
     guided = call.kwargs.get("num_frames") or call.kwargs.get("video_metadata")
     for index, video in enumerate(
@@ -78,7 +90,7 @@ def prepare(upstream: Step, processor: Part, /, videos: Any, *args: Any, **kwarg
         return videos
     if (call := call_on(processor)) and call.inputs and isinstance(videos[0], torch.Tensor):
         kwargs["input_data_format"] = "channels_first"  # as we have stacked them
-    return upstream(processor, videos, *args, **kwargs)
+    return prepare_videos(upstream, processor, videos, *args, **kwargs)
 
 
 def fuse(upstream: Step, processor: Part, /, videos: Any, *args: Any, **arguments: Any) -> Any:

@@ -47,11 +47,8 @@ if TRANSFORMERS < (5, 0):
         *("ChineseCLIPImageProcessor", "DonutImageProcessor", "OneFormerImageProcessor"),
         *("PerceptionLMImageProcessor", "Swin2SRImageProcessor", "VitMatteImageProcessor"),
     }
-# Their `preprocess` never reaches the base's, so we neither run nor count them.
-OWN_PREPROCESS = {
-    *("Emu3ImageProcessor", "VideoLlavaImageProcessor", "VivitImageProcessor"),
-    *("Ernie4_5_VLMoeVideoProcessor", "MiniCPMOcrVideoProcessor", "MiniCPMV4_6VideoProcessor"),
-}
+# They are on neither back end, and use none of the shared steps.
+OWN_STEPS = {"Emu3ImageProcessor", "VideoLlavaImageProcessor", "VivitImageProcessor"}
 
 
 def name_of(cls):
@@ -153,7 +150,7 @@ def any_video(draw):
     video = video_of(draw, pixels(draw, *draw.choice([(8, 200), (440, 480)])))
     forms = [
         lambda: video,
-        lambda: torch.from_numpy(video),
+        lambda: torch.from_numpy(video) if TRANSFORMERS >= (5, 0) else video,  # 4.57 misreads it
         lambda: torch.from_numpy(video).permute(0, 3, 1, 2),
         lambda: torch.from_numpy(video).permute(0, 3, 1, 2).contiguous(),
         lambda: [Image.fromarray(frame) for frame in video],
@@ -184,7 +181,11 @@ def engines_for(cls):
         return {"native"}
     # Before 5.0, every class that is based on Pillow has a whole `preprocess` of its own.
     is_old = TRANSFORMERS < (5, 0) and not (is_video(cls) or cls.__name__.endswith("Fast"))
-    return set() if is_old or name_of(cls) in OWN_PREPROCESS else {"steps"}
+    if is_old and cls.__name__.startswith(("InstructBlipVideo", "LlavaNextVideo")):
+        return {"steps"}  # they stack their frames by the shared step
+    if cls.__call__.__module__.startswith("transformers.models."):
+        return set() if is_old else {"steps"}
+    return {"upstream" if is_old or name_of(cls) in OWN_STEPS else "steps"}
 
 
 def test_the_sweep_finds_the_modules():
@@ -201,6 +202,6 @@ def test_a_class_gives_upstreams_bytes_on_its_tier(module):
             assert name_of(cls) in CANNOT_RUN, f"{cls.__name__}: {expected!r}"
         else:
             assert engines == engines_for(cls), cls.__name__
-        for _ in range(ROUNDS if engines else 0):
+        for _ in range(0 if engines == {"upstream"} else ROUNDS):
             inputs, changes = unusual(draw, cls)
             compare(cls, settings, inputs, options | changes)

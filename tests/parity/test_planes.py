@@ -254,3 +254,8 @@ def test_the_commands(model, tmp_path, capsys):
     loaded = auto.from_pretrained(folder, trust_remote_code=True, use_fast=True)
     assert explain(loaded)[0].engine == "native"
     assert loaded(picture(), return_tensors="pt").pixel_values.equal(expected)
+
+
+def test_a_channels_last_video_tensor_is_read_rightly_on_every_version():
+    frames = noise(2, 40, 50, 3)
+    assert_parity(named("VJEPA2", "Video"), [torch.from_numpy(frames)], clean=[frames])

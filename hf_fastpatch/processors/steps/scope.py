@@ -9,8 +9,7 @@ import torch
 from torchvision.transforms.v2 import functional
 
 from .resizing import resize_tensor
-from .taken import Taken as Taken
-from .taken import in_progress
+from .taken import Taken, in_progress
 
 
 class _ResizeSlot:
