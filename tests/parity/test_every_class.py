@@ -183,8 +183,8 @@ def engines_for(cls):
     is_old = TRANSFORMERS < (5, 0) and not (is_video(cls) or cls.__name__.endswith("Fast"))
     if is_old and cls.__name__.startswith(("InstructBlipVideo", "LlavaNextVideo")):
         return {"steps"}  # they stack their frames by the shared step
-    if cls.__call__.__module__.startswith("transformers.models."):
-        return set() if is_old else {"steps"}
+    if is_old and cls.__name__.startswith("Mask"):
+        return set()  # they have a whole `__call__` of their own, too
     return {"upstream" if is_old or name_of(cls) in OWN_STEPS else "steps"}
 
 
