@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ..attaching import Step, unpatched
 from ..hub import publishing
 from ..processors import compat, full
+from ..processors.calls import is_attached
 from ..processors.classes import FastPatchMixin, import_name, ours_for
 from ..processors.guards.overrides import state_of
 from ..processors.options import INSTANCE_OPTIONS
@@ -143,3 +144,17 @@ def swap_in(processor: Processor) -> Processor:
     if is_full:
         _connect(processor)
     return processor
+
+
+def swapped_copy(processor: "ProcessorMixin") -> "ProcessorMixin":
+    """It shares all else with the processor, which is not changed. Subclasses stay as they are."""
+    parts = zip(full.GROUPS, full.parts_of(processor), strict=True)
+    swaps = {
+        name: compat.bare(cls, **vars(part))
+        for name, part in parts
+        if not is_attached(part) and (cls := ours_for(type(part)))
+    }
+    if not swaps:
+        return processor
+    _connect(copy := compat.bare(type(processor), **_own_attributes(processor) | swaps))
+    return copy

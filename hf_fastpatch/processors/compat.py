@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from inspect import signature
 from types import ModuleType
 from typing import Any, TypedDict
 
@@ -166,3 +167,14 @@ def merged_keywords(processor: Any, kwargs: dict[str, Any]) -> dict[str, dict[st
     )
     from_tokenizer = getattr(getattr(processor, "tokenizer", None), "init_kwargs", {})
     return processor._merge_kwargs(declaration, tokenizer_init_kwargs=from_tokenizer, **kwargs)
+
+
+_NESTS_KEYWORDS = "processor_kwargs" in signature(ProcessorMixin.apply_chat_template).parameters
+
+
+def keywords_of_the_call(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Of `apply_chat_template`'s keywords, the dict that it hands to the processor's call."""
+    if not _NESTS_KEYWORDS:
+        return kwargs
+    kwargs["processor_kwargs"] = kwargs.get("processor_kwargs") or {}
+    return kwargs["processor_kwargs"]

@@ -91,9 +91,9 @@ def _warn_if_already_scaled(frame: Frame) -> None:
         )
 
 
-def check_frames(videos: Sequence[Sequence[Frame]], settings: Settings) -> None:
+def check_frames(call: Call, videos: Sequence[Sequence[Frame]], settings: Settings) -> None:
     first = videos[0][0]
-    if settings.steps.scale is not None:
+    if settings.steps.scale is not None and not call.plans_only:
         _warn_if_already_scaled(first)
     for frames in videos:
         for frame in frames:

@@ -62,7 +62,7 @@ def plan_patch_job(call: Call, settings: Settings, videos: Sequence[Sequence[Fra
     outlines = [_outline(call.processor, settings, frames, device) for frames in videos]
     clips = [Clip(frames, o.geometry) for frames, o in zip(videos, outlines, strict=True)]
     check_total(call, clips, settings.layout)
-    check_frames(videos, settings)
+    check_frames(call, videos, settings)
     if any(outline.shape[1:] != outlines[0].shape[1:] for outline in outlines):
         raise Declined("the pictures' outputs differ in shape")
 

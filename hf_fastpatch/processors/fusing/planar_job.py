@@ -121,7 +121,7 @@ def plan_planar_job(call: Call, settings: Settings, videos: Sequence[Sequence[Fr
     device, floats = device_of(settings, first), first.dtype != torch.uint8
     if device != CPU and not options.cpu_exact:
         raise Declined("on a GPU, only patches are fused")
-    check_frames(videos, settings)
+    check_frames(call, videos, settings)
     for frames in videos:
         check_sizes(frames)
     courses = [course_of(call.processor, settings, frames[0].size) for frames in videos]

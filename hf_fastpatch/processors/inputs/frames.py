@@ -41,15 +41,15 @@ class Reading(NamedTuple):
     normalizes_rgb: bool = False
     options: Options = Options()
     files: int = 1  # in the call
+    plans_only: bool = False
 
     @classmethod
     def of(cls, call: Call, files: int = 1) -> "Reading":
         mean = call.setting("image_mean") if call.setting("do_normalize") else ()
         normalizes_rgb = hasattr(mean, "__len__") and len(mean) == 3
         how = bool(call.setting("do_convert_rgb")), call.setting("input_data_format")
-        return cls(
-            call.state, call.state.family.is_video, *how, normalizes_rgb, call.options, files
-        )
+        is_video, options = call.state.family.is_video, call.options
+        return cls(call.state, is_video, *how, normalizes_rgb, options, files, call.plans_only)
 
 
 def _image_class(state: ClassState) -> type:
@@ -148,6 +148,8 @@ def _pillow_to_rgb(image: Image.Image, reading: Reading) -> Picture:
 def _read_pillow(name: str, image: Image.Image, reading: Reading) -> Frame:
     if isinstance(image, FileImage) and image.pending:
         return image.frame(f"{name} ({image.name})", reading.files)
+    if reading.plans_only and (image.mode == "RGB" or reading.convert_rgb) and image.height > 3:
+        return Frame(name, (image.height, image.width), lambda: image)
     _load_pillow(name, image)
     size = image.height, image.width
     keyed = "transparency" in image.info and reading.convert_rgb and not reading.video
