@@ -4,7 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .cli.loading import load_result as load_result
     from .hub.exporting import export as export
+    from .integrations.lengths import count_tokens as count_tokens
     from .integrations.qwen_vl_utils.functions import process_vision_info as process_vision_info
     from .integrations.swapping import swap_in as swap_in
     from .integrations.switching import disable as disable
@@ -25,10 +27,12 @@ _HOMES = {
     "FastPatchImageProcessorPil": ".processors.qwen",
     "FastPatchQwen2VLVideoProcessor": ".processors.qwen",
     "FastPatchQwen3VLVideoProcessor": ".processors.qwen",
+    "count_tokens": ".integrations.lengths",
     "disable": ".integrations.switching",
     "enable": ".integrations.switching",
     "explain": ".processors.explaining",
     "export": ".hub.exporting",
+    "load_result": ".cli.loading",
     "process_vision_info": ".integrations.qwen_vl_utils.functions",
     "stats": ".report.counting",
     "swap_in": ".integrations.swapping",

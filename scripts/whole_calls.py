@@ -75,7 +75,7 @@ WHOLE_CALLS = {
 }
 
 
-def _checkpoint(folder: Path, kind: str) -> str:
+def checkpoint_in(folder: Path, kind: str) -> str:
     sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
     (folder / kind).mkdir(exist_ok=True)
     return import_module("support.tiny_models").build(folder / kind, kind)
@@ -143,7 +143,9 @@ def _stages(call: WholeCall, processor: Any, source: Any, decoded: Any) -> dict[
 
 def measure_whole_call(name: str, folder: Path, turns: int) -> dict[str, Any]:
     call = WHOLE_CALLS[name]
-    checkpoint = _checkpoint(folder, "qwen2_5_vl" if call.route == "qwen-vl-utils" else "qwen3_vl")
+    checkpoint = checkpoint_in(
+        folder, "qwen2_5_vl" if call.route == "qwen-vl-utils" else "qwen3_vl"
+    )
     source, stock = call.make(folder), AutoProcessor.from_pretrained(checkpoint)
     with hf_fastpatch.enable():
         fast = AutoProcessor.from_pretrained(checkpoint)

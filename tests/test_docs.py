@@ -1,5 +1,6 @@
 """The manual's examples run as printed, and its links lead somewhere."""
 
+import json
 import re
 import shlex
 import shutil
@@ -13,6 +14,10 @@ from hf_fastpatch import cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STAND_INS = {"Qwen2.5-VL-3B-Instruct": "qwen2_5_vl", "Qwen3-VL-2B-Instruct": "qwen3_vl"}
+MADE_BY = {
+    "lengths.parquet": "scan train.jsonl --model my-model -o lengths.parquet",
+    "tensors/": "run photos -o tensors --dtype uint8",
+}
 
 
 def found(pattern):
@@ -34,6 +39,8 @@ def readers_folder(checkpoints, tmp_path, monkeypatch):
     shutil.copytree(checkpoints["qwen3_vl"], "my-model")
     for name in ("photo.jpg", "photos/one.png"):
         picture(120, 160).save(name)
+    row = {"messages": [{"role": "user", "content": "<image>What is it?"}], "images": ["photo.jpg"]}
+    (tmp_path / "train.jsonl").write_text(f"{json.dumps(row)}\n" * 3)
 
 
 @pytest.mark.parametrize("code", found(r"^```python\n(.*?)^```"))
@@ -42,6 +49,9 @@ def test_python_examples(readers_folder, code):
         pytest.skip("needs a CUDA GPU")
     if "clip.mp4" in code:
         write_mp4("clip.mp4")
+    for made, command in MADE_BY.items():
+        if made in code:
+            assert cli.main(command.split()) == 0
     exec(code, {})
 
 

@@ -1,6 +1,7 @@
 """The command line. Commands load only once they are chosen, so `--help` imports no torch."""
 
 import argparse
+import json
 import sys
 import warnings
 from collections.abc import Sequence
@@ -18,19 +19,44 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _json_object(text: str) -> dict[str, object]:
+    try:
+        return {**json.loads(text)}
+    except (TypeError, ValueError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object") from None
+
+
+def _add_layout(command: argparse.ArgumentParser) -> None:
+    layout = command.add_argument_group("datasets")
+    for what in ("messages", "images", "videos"):
+        layout.add_argument(f"--{what}-column", metavar="NAME", help=f"the column of {what}")
+    text = "where relative paths start (default: the data file's folder, then the current one)"
+    layout.add_argument("--media-root", type=Path, metavar="DIR", help=text)
+    layout.add_argument("--fetch-urls", action="store_true", help="download the URLs in rows")
+
+
+def _add_ray(command: argparse.ArgumentParser) -> None:
+    text = "run on Ray Data: at ADDRESS or RAY_ADDRESS, and otherwise on a new local cluster"
+    command.add_argument("--ray", nargs="?", const="", metavar="ADDRESS", help=text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="hf-fastpatch", description="Fast, bit-exact Qwen-VL image and video preprocessing."
+        prog="hf-fastpatch", description="Fast, bit-exact image and video preprocessing."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, summary: str, default: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str, default: str | None) -> argparse.ArgumentParser:
+        """With no default there are no presets, which lack a tokenizer."""
         sub = commands.add_parser(name, help=summary, description=summary)
-        settings = sub.add_argument_group(f"settings (default: {default})")
-        source = settings.add_mutually_exclusive_group()
+        settings = sub.add_argument_group(
+            f"settings (default: {default})" if default else "settings"
+        )
+        source = settings.add_mutually_exclusive_group(required=not default)
         source.add_argument("--model", metavar="ID_OR_DIR", help="a checkpoint to take them from")
-        source.add_argument("--preset", choices=list(PRESETS), help="published settings, offline")
+        if default:
+            source.add_argument("--preset", choices=list(PRESETS), help="published ones, offline")
         settings.add_argument("--revision", metavar="REV", help="a Hub id's branch, tag or commit")
         for bound, text in (("min", "fewest"), ("max", "most")):
             settings.add_argument(
@@ -51,6 +77,22 @@ def _parser() -> argparse.ArgumentParser:
     )
     verify.add_argument("paths", nargs="*", type=Path, metavar="FILE_OR_FOLDER")
     verify.add_argument("--pillow", action="store_true", help="use the Pillow-based processor")
+    verify.add_argument(
+        "--limit", type=_positive, metavar="N", help="check only the first N samples"
+    )
+    _add_layout(verify)
+
+    scan = command("scan", "Count the tokens of each sample of a dataset, and find bad ones.", None)
+    scan.add_argument("paths", nargs="+", type=Path, metavar="DATA")
+    scan.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="in Parquet")
+    scan.add_argument("--max-length", type=_positive, metavar="N", help="count the longer samples")
+    scan.add_argument("--decode", action="store_true", help="also decode, to find truncated files")
+    text = "for apply_chat_template"
+    scan.add_argument("--kwargs", type=_json_object, default={}, metavar="JSON", help=text)
+    scan.add_argument("--workers", type=_positive, metavar="N", help="default: one for each core")
+    scan.add_argument("--overwrite", action="store_true", help="replace an earlier result")
+    _add_ray(scan)
+    _add_layout(scan)
 
     run = command("run", "Preprocess files into one safetensors file each.", "qwen3-vl")
     run.add_argument("paths", nargs="+", type=Path, metavar="FILE_OR_FOLDER")
@@ -62,6 +104,7 @@ def _parser() -> argparse.ArgumentParser:
         help="uint8 is unnormalised, a quarter of the size, and gives the exact values back",
     )
     run.add_argument("--overwrite", action="store_true", help="replace results that are outdated")
+    _add_ray(run)
 
     show = command("show", "Count an image's tokens and draw their grid and order.", "qwen3-vl")
     show.add_argument("image", type=Path, metavar="IMAGE")

@@ -2,12 +2,14 @@
 
 import argparse
 import sys
-from typing import TextIO
+from typing import Any, TextIO
 
 from tqdm import tqdm
+from transformers import AutoProcessor
 
 from ..engines.engine import forced
-from ..hub.checkpoints import Checkpoint
+from ..hub.checkpoints import Checkpoint, reporting, source_kind
+from ..integrations.switching import enable
 from .terminal import printable
 
 
@@ -20,6 +22,20 @@ def checkpoint_from(args: argparse.Namespace, default: str = "qwen3-vl") -> Chec
         max_pixels=args.max_pixels,
         library="pillow" if getattr(args, "pillow", False) else "torch",
     )
+
+
+def full_processor_from(args: argparse.Namespace) -> Any:
+    """With our classes. None of the checkpoint's own code is run."""
+    forced()
+    source_kind(args.model, args.revision)
+    revision = {"revision": args.revision} if args.revision else {}
+    with reporting(f"cannot load the processor of {args.model}"), enable():
+        processor = AutoProcessor.from_pretrained(args.model, trust_remote_code=False, **revision)
+    if not hasattr(processor, "image_processor") or not getattr(processor, "chat_template", None):
+        raise ValueError(f"{args.model} has no processor with a chat template and images")
+    if args.min_pixels or args.max_pixels:
+        processor.image_processor = checkpoint_from(args).image
+    return processor
 
 
 def say(*lines: object, file: TextIO | None = None) -> None:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +17,20 @@ from .. import __version__
 from ..engines.threads import parallel_map
 from ..hub.checkpoints import Checkpoint, differing_settings, settings_of
 from ..report.differences import is_strict
-from . import results, unnormalised
+from . import results, unnormalised, workers
 from .common import checkpoint_from, complain, say
 from .search import Found, Search, with_ending
 from .terminal import describe
 
 _WAY_OUT = "pass --overwrite to replace it, or choose another output folder"
+_IMAGES_IN_A_TASK = 16
 
 
 class _Run:
     def __init__(self, checkpoint: Checkpoint, args: argparse.Namespace) -> None:
-        self._checkpoint, self._output = checkpoint, args.output
+        self._checkpoint, self._output = checkpoint, args.output.absolute()
         self._dtype, self._overwrite = args.dtype, args.overwrite
-        self._differences = cache(self._find_differences)
+        self._known_differences: dict[tuple[str, bool], list[str]] = {}
         versions = {"hf_fastpatch": __version__, "transformers": transformers.__version__}
         self._stamp = {
             "format": results.UINT8_FORMAT if self._dtype == "uint8" else results.FORMAT,
@@ -50,7 +51,9 @@ class _Run:
         names = ["dtype"] if header.dtype != self._dtype else []
         if header.metadata.get("strict") not in (None, self._stamp["strict"]):
             names.append("HF_FASTPATCH_STRICT")
-        return names + self._differences(header.metadata["settings"], header.is_video)
+        if (key := (header.metadata["settings"], header.is_video)) not in self._known_differences:
+            self._known_differences[key] = self._find_differences(*key)
+        return names + self._known_differences[key]
 
     def of_other_settings(self) -> list[str]:
         return [
@@ -66,8 +69,9 @@ class _Run:
         kwargs |= unnormalised.KEYWORDS if as_bytes else {"output_dtype": self._dtype}
         tables = unnormalised.tables(part) if as_bytes else {}
         result = unnormalised.as_mapping(part([file.absolute()], return_tensors="pt", **kwargs))
-        metadata = {"settings": part.to_json_string()}
-        for video in result.pop("video_metadata", []):
+        videos = result.pop("video_metadata", [])
+        metadata = {"settings": part.to_json_string(), "keys": json.dumps(list(result))}
+        for video in videos:
             indices = [int(index) for index in video.frames_indices]
             metadata["video"] = json.dumps({"fps": video.fps, "frames_indices": indices})
         tensors = {key: torch.as_tensor(value).contiguous() for key, value in result.items()}
@@ -97,6 +101,43 @@ class _Run:
             f"{target} has other values, from another file or other versions; {_WAY_OUT}"
         )
 
+    def attempt(self, scratch: Path, base: Path, files: list[Found]) -> list[tuple[str, str]]:
+        """What became of each file, and any error. `base` is where the files were named."""
+        outcomes = []
+        for file in files:
+            try:
+                outcomes.append((self.process(file._replace(path=base / file.path), scratch), ""))
+            except Exception as error:  # one file must not cost the rest
+                outcomes.append(("failed", f"{file.path}: {describe(error)}"))
+        return outcomes
+
+
+def _alone(files: list[Found]) -> list[list[Found]]:
+    return [files]
+
+
+def _do_all(work: workers.Work, files: list[Found], address: str | None) -> Counter[str]:
+    images = [file for file in files if not file.is_video]
+    videos = [[file] for file in files if file.is_video]
+    with tqdm(total=len(files), unit="file", disable=None) as progress:
+
+        def shown(outcomes: list[tuple[str, str]]) -> list[str]:
+            complain(*(error for _, error in outcomes if error))
+            progress.update(len(outcomes))
+            return [outcome for outcome, _ in outcomes]
+
+        if address is None:
+            threads = torch.get_num_threads()
+            done = parallel_map(lambda file: shown(work([file])), images, threads)
+            # A video is large and has threads of its own, so videos go one at a time.
+            done += map(shown, map(work, videos))
+        else:
+            groups = [
+                images[i : i + _IMAGES_IN_A_TASK] for i in range(0, len(images), _IMAGES_IN_A_TASK)
+            ]
+            done = list(map(shown, workers.on_ray(work, groups + videos, _alone, address)))
+    return Counter(outcome for outcomes in done for outcome in outcomes)
+
 
 def _refuse_clashes(files: list[Found], ignore_case: bool) -> None:
     names = [str(f.relative).casefold() if ignore_case else str(f.relative) for f in files]
@@ -109,8 +150,8 @@ def _refuse_clashes(files: list[Found], ignore_case: bool) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    search, checkpoint = Search(args.paths, args.output), checkpoint_from(args)
-    files, run = search.files, _Run(checkpoint, args)
+    files, checkpoint = (search := Search(args.output)).files(args.paths), checkpoint_from(args)
+    run = _Run(checkpoint, args)
     if args.dtype == "uint8":
         unnormalised.tables(checkpoint.image)
     if not args.overwrite and (others := run.of_other_settings()):
@@ -122,21 +163,7 @@ def main(args: argparse.Namespace) -> int:
 
     with results.scratch_in(args.output) as scratch:
         _refuse_clashes(files, results.ignores_case(scratch))
-        with tqdm(total=len(files), unit="file", disable=None) as progress:
-
-            def attempt(file: Found) -> str:
-                try:
-                    return run.process(file, scratch)
-                except Exception as error:  # one file must not cost the rest
-                    complain(f"{file.path}: {describe(error)}")
-                    return "failed"
-                finally:
-                    progress.update()
-
-            # A video is large and has threads of its own, so videos go one at a time.
-            images = [file for file in files if not file.is_video]
-            counts = Counter(parallel_map(attempt, images, torch.get_num_threads()))
-            counts.update(attempt(file) for file in files if file.is_video)
+        counts = _do_all(partial(run.attempt, scratch.absolute(), Path.cwd()), files, args.ray)
 
     summary = [f"Wrote {counts['written']} of {len(files)} to {args.output}"]
     rest = {"already there": counts["kept"], "failed": counts["failed"]}

@@ -3,8 +3,9 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,13 +27,22 @@ _UNMISTAKABLE = ("AVIF", "GIF", "JPEG", "PNG", "WEBP")
 _LONGEST_NAME, _KEPT_OF_A_LONG_NAME = 255, 200  # bytes
 
 
+def is_video_name(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in _VIDEO_SUFFIXES
+
+
+@cache
+def media_suffixes() -> set[str]:
+    return {*Image.registered_extensions(), *_VIDEO_SUFFIXES, *_PLUGIN_SUFFIXES} - _DATA_SUFFIXES
+
+
 class Found(NamedTuple):
     path: Path
     relative: Path  # to the folder that the user named
 
     @property
     def is_video(self) -> bool:
-        return self.path.suffix.lower() in _VIDEO_SUFFIXES
+        return is_video_name(self.path.name)
 
     def absolute(self) -> str:
         """As a processor takes it, which cannot then mistake it for a URL or for base64."""
@@ -69,53 +79,57 @@ def _holds_picture(path: Path) -> bool:
     return True
 
 
-class Search:
-    """Named files are taken as they are. Folders are searched through links, but not `output`."""
+def is_media(path: Path) -> bool:
+    if (suffix := path.suffix.lower()) not in media_suffixes():
+        return os.path.isfile(path) and _holds_picture(path)
+    return not (suffix in _ALSO_TYPESCRIPT and os.path.isfile(path) and _is_typescript(path))
 
-    def __init__(self, paths: Sequence[Path], output: Path | None = None) -> None:
+
+class Search:
+    """Folders are searched through links, but not `output`."""
+
+    def __init__(
+        self, output: Path | None = None, is_wanted: Callable[[Path], bool] = is_media
+    ) -> None:
         self.unreadable: list[str] = []
         self._passed_over: Counter[str] = Counter()
-        self._found: dict[Path, Found] = {}
-        self._output = output and output.resolve()
-        self._known = {*Image.registered_extensions(), *_VIDEO_SUFFIXES, *_PLUGIN_SUFFIXES}
-        self._known -= _DATA_SUFFIXES
+        self._output, self._is_wanted = output and output.resolve(), is_wanted
+
+    def files(self, paths: Sequence[Path]) -> list[Found]:
+        """Each once. Named files are taken as they are."""
+        found: dict[Path, Found] = {}
         for named in paths:
             if not named.is_dir():
-                self._found.setdefault(named.absolute(), Found(named, Path(named.name)))
-            elif not self._walk(named, named, ()):
+                found.setdefault(named.absolute(), Found(named, Path(named.name)))
+            elif not (inside := list(self.walk(named))):
                 reasons = "; ".join([*self.unreadable, *self.remarks()])
                 raise FileNotFoundError(f"{named} holds no images or videos. {reasons}".strip())
-        self.files = list(self._found.values())
+            else:
+                for path in inside:
+                    found.setdefault(path.absolute(), Found(path, path.relative_to(named)))
+        return list(found.values())
 
-    def _is_wanted(self, path: Path) -> bool:
-        if (suffix := path.suffix.lower()) not in self._known:
-            return os.path.isfile(path) and _holds_picture(path)
-        return not (suffix in _ALSO_TYPESCRIPT and os.path.isfile(path) and _is_typescript(path))
-
-    def _walk(self, root: Path, folder: Path, above: tuple[Path, ...]) -> int:
-        """The number of files that it finds."""
+    def walk(self, folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         if (real := folder.resolve()) in above:
             self._passed_over["linked in a loop"] += 1
-            return 0
+            return
         try:
-            paths = [] if above and real == self._output else sorted(folder.iterdir())
+            is_output = above and real == self._output
+            names = [] if is_output else sorted(path.name for path in folder.iterdir())
         except OSError as error:
             self.unreadable.append(f"{folder}: cannot read this folder: {error.strerror}")
-            return 0
-        count = 0
-        for path in paths:
+            return
+        for path in map(folder.joinpath, names):
             if path.name.startswith("."):
                 self._passed_over["hidden"] += 1
             elif os.path.isdir(path):
-                count += self._walk(root, path, (*above, real))
+                yield from self.walk(path, (*above, real))
             elif self._is_wanted(path):
-                self._found.setdefault(path.absolute(), Found(path, path.relative_to(root)))
-                count += 1
+                yield path
             elif not os.path.exists(path):  # it may well be a folder
                 self.unreadable.append(f"{path}: it is a broken link, or may not be looked at")
             else:
                 self._passed_over[path.suffix.lower() or "without a suffix"] += 1
-        return count
 
     def remarks(self) -> list[str]:
         kinds = ", ".join(f"{count} {kind}" for kind, count in self._passed_over.most_common())

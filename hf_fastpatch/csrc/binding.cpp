@@ -339,6 +339,23 @@ PyObject* write_rows(PyObject* args) {
   return run_without_gil(job);
 }
 
+PyObject* write_runs(PyObject* args) {
+  RunJob job{};
+  const char* isa;
+  PyObject *in_object, *values_object, *out_object;
+  if (!PyArg_ParseTuple(args, "sOnOO", &isa, &in_object, &job.run, &values_object, &out_object)) {
+    return nullptr;
+  }
+  const Buffer in(in_object, PyBUF_C_CONTIGUOUS), values(values_object, PyBUF_C_CONTIGUOUS);
+  const Buffer out(out_object, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+  static_cast<Output&>(job) = output_in("float32", values, out, true, false);
+  job.kernels = kernels_named(isa);
+  job.in = static_cast<const uint8_t*>(in.view.buf), job.count = in.view.len;
+  require(job.run > 0 && job.count % job.run == 0, "the bytes must be whole runs");
+  require(out.view.len == 4 * job.count, "the output has the wrong size");
+  return run_without_gil(job);
+}
+
 PyObject* instruction_sets(PyObject*) {
   const Index count = static_cast<Index>(all_kernels().size());
   PyObject* names = PyTuple_New(count);
@@ -368,6 +385,7 @@ PyMethodDef methods[] = {
     {"write_bands", translating_errors<write_bands>, METH_VARARGS, nullptr},
     {"write_planes", translating_errors<write_planes>, METH_VARARGS, nullptr},
     {"write_rows", translating_errors<write_rows>, METH_VARARGS, nullptr},
+    {"write_runs", translating_errors<write_runs>, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr}};
 
 PyModuleDef definition = {

@@ -87,6 +87,13 @@ struct RowJob {
   Index channel_stride, row_stride;
 };
 
+// Stored bytes as their values. The three channels take turns, with `run` bytes each.
+struct RunJob : Output {
+  const Kernels* kernels;
+  const uint8_t* in;
+  Index count, run;
+};
+
 inline int bytes_of(Element element) {
   return element == Element::u8 ? 1 : element == Element::f32 ? 4 : 2;
 }
@@ -95,5 +102,6 @@ inline int bytes_of(Element element) {
 void run(const BandJob& job);
 void run(const PlaneJob& job);
 void run(const RowJob& job);
+void run(const RunJob& job);
 
 }  // namespace fastpatch

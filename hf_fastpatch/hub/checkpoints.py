@@ -102,6 +102,8 @@ class Checkpoint:
     ) -> None:
         self.name, self._source, self._revision = name or str(source), str(source), revision
         self._kind = source_kind(source, revision)
+        if self._kind == "folder":  # a worker on Ray may load the video part, from elsewhere
+            self._source = str(Path(source).absolute())
         loaded = self._load("image")
         cls = self._our_class(loaded, library)
         if type(loaded) is not cls:

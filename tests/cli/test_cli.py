@@ -42,12 +42,12 @@ def written(folder="out"):
 
 
 def assert_stored(path, expected):
-    """Bytes are loaded as the manual says."""
+    """Bytes are loaded by the tables alone, as the format promises."""
     stored = load_file(path)
     if "levels" in stored:
-        exec((ROOT / "docs/cli.md").read_text().split("```python")[1].split("```")[0], names := {})
-        assert torch.uint8 in {tensor.dtype for tensor in stored.values()}
-        stored = names["load"](path)
+        key = "pixel_values" if "pixel_values" in stored else "pixel_values_videos"
+        assert stored[key].dtype == torch.uint8
+        stored[key] = stored.pop("levels")[stored.pop("channels"), stored[key].int()]
     assert_same(dict(sorted(stored.items())), dict(sorted(expected.items())))
 
 

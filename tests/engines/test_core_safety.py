@@ -258,3 +258,21 @@ def test_the_binding_refuses_rows_that_do_not_fit(changes):
 def test_the_binding_refuses_bad_taps(changes):
     with pytest.raises(ValueError):
         axis(**changes)
+
+
+@pytest.mark.parametrize("isa", _core.instruction_sets())
+@pytest.mark.parametrize(("rows", "run"), [(1, 1), (5, 7), (3, 392), (2, 1300)])
+def test_runs_of_bytes_become_their_channels_values(isa, rows, run):
+    random = np.random.default_rng(run)
+    stored, table = random.integers(0, 256, (rows, 3, run), np.uint8), random.random((3, 256), "f")
+    out = np.empty(stored.shape, np.float32)
+    _core.write_runs(isa, stored, run, table, out)
+    assert np.array_equal(out, table[np.arange(3)[:, None], stored])
+    for wrong in (
+        (0, table, out),
+        (4 * run, table, out),
+        (run, table[1:], out),
+        (run, table, table),
+    ):
+        with pytest.raises(ValueError):
+            _core.write_runs(isa, stored, *wrong)

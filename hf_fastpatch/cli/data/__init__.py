@@ -1,0 +1,1 @@
+"""Datasets as users keep them, read as conversations."""

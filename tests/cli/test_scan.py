@@ -1,0 +1,323 @@
+"""`scan`, and `verify` on datasets."""
+
+import io
+import json
+import multiprocessing
+import os
+import tarfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import pytest
+from support import linux_only, picture, write_mp4
+from transformers import AutoProcessor
+
+from hf_fastpatch.cli import main, workers
+from hf_fastpatch.cli.data import lengths_file
+from hf_fastpatch.cli.scan import measuring
+from hf_fastpatch.engines.native.engine import NativeEngine
+
+arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+SIZES = [(300, 400), (500, 300), (280, 900)]
+QUESTIONS = ["What is this?", "Où ça ?", "Describe it, please."]
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def turns(question, image):
+    return [
+        {"role": "user", "content": [image, text(question)]},
+        {"role": "assistant", "content": [text("A picture.")]},
+    ]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("data/images").mkdir(parents=True)
+    for index, size in enumerate(SIZES):
+        picture(*size).save(f"data/images/{index}.jpg")
+
+
+@pytest.fixture
+def model(checkpoints):
+    return checkpoints["qwen3_vl"]
+
+
+@pytest.fixture
+def real(model):
+    processor = AutoProcessor.from_pretrained(model)
+
+    def lengths(conversation):
+        (ids,) = processor.apply_chat_template(conversation, tokenize=True, return_dict=True)[
+            "input_ids"
+        ]
+        return len(ids), sum(i in (processor.image_token_id, processor.video_token_id) for i in ids)
+
+    return lengths
+
+
+@pytest.fixture
+def expected(real):
+    images = ({"type": "image", "image": f"data/images/{index}.jpg"} for index in range(3))
+    return [real(turns(*pair)) for pair in zip(QUESTIONS, images, strict=True)]
+
+
+@pytest.fixture
+def scan(model):
+    def run(*words, status=0, output="out.parquet"):
+        assert main(["scan", *words, "--model", model, "-o", output]) == status
+        return parquet.read_table(output).to_pylist() if os.path.exists(output) else None
+
+    return run
+
+
+def counts(rows):
+    return [(row["tokens"], row["vision_tokens"]) for row in rows]
+
+
+def jpeg(index):
+    return Path(f"data/images/{index}.jpg").read_bytes()
+
+
+def sharegpt(question, name):
+    said = [("human", f"<image>{question}"), ("gpt", "A picture.")]
+    return {"conversations": [{"from": who, "value": what} for who, what in said], "image": name}
+
+
+LAYOUTS = {
+    "parts": lambda q, name: {"messages": turns(q, {"type": "image", "image": name})},
+    "openai": lambda q, name: {
+        "messages": turns(q, {"type": "image_url", "image_url": {"url": name}})
+    },
+    "slots": lambda q, name: {"messages": turns(q, {"type": "image"}), "images": [name]},
+    "completion": lambda q, name: {
+        "prompt": [{"role": "user", "content": q}],
+        "completion": [{"role": "assistant", "content": "A picture."}],
+        "images": [name],
+    },
+    "sharegpt": sharegpt,
+    "marks": lambda q, name: {
+        "messages": [
+            {"role": "user", "content": f"<image>{q}"},
+            {"role": "assistant", "content": "A picture."},
+        ],
+        "images": [name],
+    },
+}
+
+
+def rows_of(layout, name="images/{}.jpg"):
+    return [LAYOUTS[layout](q, name.format(index)) for index, q in enumerate(QUESTIONS)]
+
+
+def lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def write_lines(rows, name="data/a.jsonl"):
+    Path(name).write_text(lines(rows), "utf-8")
+    return name
+
+
+def write_tar(name, files):
+    with tarfile.open(name, "w:gz" if name.endswith("gz") else "w") as archive:
+        for member, content in files.items():
+            (info := tarfile.TarInfo(member)).size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_in_each_format(scan, expected, layout):
+    rows = rows_of(layout)
+    write_lines(rows)
+    Path("data/b.json").write_text(json.dumps(rows, indent=1))
+    table = arrow.Table.from_pylist(rows)
+    parquet.write_table(table, "data/c.parquet", row_group_size=2)
+    files = {}
+    for index, row in enumerate(rows_of(layout, "{}.jpg")):
+        files |= {f"in/{index}.jpg": jpeg(index), f"in/{index}.json": json.dumps(row).encode()}
+    write_tar("data/d.tar", files)
+    write_tar("data/e.tar.gz", files)
+    Path("data/dataset_info.json").write_text("{}")
+    result = scan("data")
+    names = ["a.jsonl", "b.json", "c.parquet", "d.tar", "e.tar.gz"]
+    assert [(r["file"], r["row"]) for r in result] == [
+        (f"data/{n}", i) for n in names for i in range(3)
+    ]
+    assert counts(result) == expected * 5 and {row["error"] for row in result} == {None}
+
+
+def test_parquet_as_datasets_writes_it(scan, expected):
+    datasets = pytest.importorskip("datasets")
+    rows = [row | {"images": [jpeg(index)]} for index, row in enumerate(rows_of("slots"))]
+    images = datasets.List(datasets.Image())
+    datasets.Dataset.from_list(rows).cast_column("images", images).to_parquet("data/a.parquet")
+    if hasattr(datasets, "Json"):
+        features = datasets.Features(messages=datasets.List(datasets.Json()), images=images)
+        datasets.Dataset.from_list(rows, features=features).to_parquet("data/b.parquet")
+    assert counts(scan("data")) == expected * (1 + hasattr(datasets, "Json"))
+
+
+def test_media_alone(scan, real, capsys):
+    movie = write_mp4("data/images/3.mp4")
+    sources = [*(("image", f"data/images/{index}.jpg") for index in range(3)), ("video", movie)]
+    wanted = [real([{"role": "user", "content": [{"type": k, k: path}]}]) for k, path in sources]
+    Path("data/images/0.json").write_text('{"caption": "beside its picture"}')
+    result = scan("data")
+    assert counts(result) == wanted and [row["file"] for row in result] == [p for _, p in sources]
+    write_lines([{"image": "images/0.jpg", "question": "Why?"}, {"video": "images/3.mp4"}])
+    assert counts(scan("data/a.jsonl", "--overwrite")) == wanted[::3]
+    assert "these are left out: question" in capsys.readouterr().err
+
+
+SAVED = {
+    "bom": lambda clean: clean.encode("utf-8-sig"),
+    "utf-16": lambda clean: clean.encode("utf-16"),
+    "crlf": lambda clean: clean.replace("\n", "\r\n").encode(),
+    "blank lines": lambda clean: ("\n" + clean.replace("\n", "\n \n")).encode(),
+    "capitals": lambda clean: clean.replace('"human"', '"Human "').encode(),
+    "no last newline": lambda clean: clean.strip().encode(),
+    "windows paths": lambda clean: clean.replace("images/", ".\\\\images\\\\").encode(),
+}
+
+
+def test_files_as_users_save_them(scan, expected):
+    rows = rows_of("sharegpt")
+    forms = {"jsonl": lines(rows), "json": json.dumps(rows, indent=2, ensure_ascii=False)}
+    forms["lines.json"] = lines(rows)
+    for how, saved in SAVED.items():
+        for suffix, clean in forms.items():
+            Path(f"data/{how}.{suffix}").write_bytes(saved(clean))
+    assert counts(scan("data")) == expected * len(SAVED) * len(forms)
+
+
+def test_accents_that_another_system_composed(scan, expected):
+    os.rename("data/images/0.jpg", "data/images/\u00e9.jpg")
+    assert counts(scan(write_lines([sharegpt(QUESTIONS[0], "images/e\u0301.jpg")]))) == expected[:1]
+
+
+def test_a_bad_sample_costs_no_other(scan, expected, served, capsys):
+    good, url = rows_of("sharegpt")[0], served(Path("data/images/0.jpg").absolute())
+    Path("data/cut.jpg").write_bytes(jpeg(0)[:2000])
+    bad = {
+        "not valid JSON": b'{"conversations": [',
+        "not UTF-8": lines(rows_of("sharegpt")[1:2]).strip().encode("cp1252"),
+        "not a row": b"7",
+        "no conversation": {"id": 4},
+        "is from 'bot'": {"conversations": [{"from": "bot", "value": "Hello."}]},
+        "there is no file nowhere.jpg": sharegpt("?", "nowhere.jpg"),
+        "Windows drive": sharegpt("?", "C:\\data\\0.jpg"),
+        "1 image(s), and places for 2": sharegpt("<image>", "images/0.jpg"),
+        "--fetch-urls": sharegpt("?", url),
+        "is a URL": {"messages": turns("?", {"type": "audio", "audio": f" {url.upper()}"})},
+        "no known image format": sharegpt("?", "a.jsonl"),
+    }
+    rows = [row for each in bad.values() for row in (good, each)] + [sharegpt("?", "cut.jpg")]
+    encoded = (row if isinstance(row, bytes) else json.dumps(row).encode() for row in rows)
+    Path("data/a.jsonl").write_bytes(b"\n".join(encoded))
+    *result, cut = scan("data", status=1)
+    assert counts(result) == [expected[0], (None, None)] * len(bad) and cut["error"] is None
+    for cause, row in zip(bad, result[1::2], strict=True):
+        assert cause in row["error"]
+    assert "23 samples in out.parquet; 11 failed" in capsys.readouterr().out
+    again = scan("data", "--decode", "--fetch-urls", "--overwrite", status=1)
+    assert "truncated" in again[-1]["error"] and again[17]["vision_tokens"] == expected[0][1]
+
+
+def test_a_damaged_file_costs_no_other(scan, expected):
+    rows = rows_of("sharegpt")
+    Path("data/a.json").write_text(json.dumps(rows)[:-20])
+    Path("data/b.parquet").write_bytes(b"PAR1")
+    write_tar("data/c.tar", {"0.jpg": jpeg(0), "1.jpg": jpeg(1), "2.jpg": jpeg(2)})
+    Path("data/c.tar").write_bytes(Path("data/c.tar").read_bytes()[: -len(jpeg(2))])
+    write_lines(rows, "data/d.jsonl")
+    result = scan("data", status=1)
+    failed = [row["file"] for row in result if "cannot be read from here on" in str(row["error"])]
+    assert failed == ["data/a.json", "data/b.parquet", "data/c.tar"]
+    assert counts(result[:2] + result[-3:]) == expected[:2] + expected
+
+
+def test_other_columns_and_an_unknown_layout(scan, expected, capsys):
+    rows = [{"chat": r["messages"], "pics": r["images"]} for r in rows_of("slots", "{}.jpg")]
+    assert scan(write_lines(rows), status=1) is None
+    assert "its columns are chat, pics" in capsys.readouterr().err
+    options = "--messages-column", "chat", "--images-column", "pics", "--media-root", "data/images"
+    assert counts(scan("data/a.jsonl", *options)) == expected
+
+
+def test_the_summary_and_the_stamp(scan, expected, capsys):
+    lengths = sorted(length for length, _ in expected)
+    scan(write_lines(rows_of("parts")), "--max-length", str(lengths[1]))
+    printed = capsys.readouterr().out
+    assert f"Shortest {lengths[0]}; 50% up to {lengths[1]}; 90% up to {lengths[2]}" in printed
+    assert f"1 over {lengths[1]} tokens" in printed and printed.count(" 1 ####") == 3
+    stamp = lengths_file.stamp_in(Path("out.parquet"))
+    assert stamp["format"] == "hf-fastpatch-lengths/1"
+    assert json.loads(stamp["settings"])["processors"][0]["patch_size"] == 16
+    smaller = scan("data/a.jsonl", "--max-pixels", "70000", "--overwrite")
+    assert max(row["vision_tokens"] for row in smaller) <= 70000 / 32**2
+
+
+def test_no_file_is_replaced_unasked(scan, model, capsys):
+    first = scan(write_lines(rows_of("parts")), output="data/out.parquet")
+    assert scan("data", output="data/out.parquet") == first
+    write_lines(rows_of("parts")[:2])
+    assert scan("data", status=1, output="data/out.parquet") == first
+    assert "--overwrite" in capsys.readouterr().err
+    assert main(["scan", "data", "--model", model, "-o", "data/a.jsonl", "--overwrite"]) == 1
+    assert Path("data/a.jsonl").read_text("utf-8") == lines(rows_of("parts")[:2])
+
+
+@pytest.mark.parametrize("source", ["data", "many"])
+def test_it_resumes(scan, source, monkeypatch, capsys):
+    for name in "ab":
+        write_lines(rows_of("marks") * 50, f"data/{name}.jsonl")
+    Path("many").mkdir()
+    for index in range(300):
+        os.link(f"data/images/{index % 3}.jpg", f"many/{index}.jpg")
+    whole, add, seen = scan(source, output="whole.parquet"), lengths_file.Journal.add, []
+
+    def interrupted(journal, rows):
+        seen.extend(rows)
+        add(journal, rows)
+        if len(seen) in (64, 214, 256):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(lengths_file.Journal, "add", interrupted)
+    assert scan(source, status=130) is scan(source, status=130) is None
+    assert scan(source) == whole and len(seen) == 300
+    assert "Resuming after 64 samples" in capsys.readouterr().err
+    assert not list(Path().glob(".*"))
+
+
+@linux_only
+def test_a_sample_that_crashes_its_process(scan, expected, monkeypatch):
+    ids_of = measuring.ids_of
+
+    def crashing(processor, messages, *args):
+        return os._exit(1) if "ça" in str(messages) else ids_of(processor, messages, *args)
+
+    monkeypatch.setattr(measuring, "ids_of", crashing)
+    forking = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("fork"))
+    monkeypatch.setattr(workers, "ProcessPoolExecutor", forking)
+    result = scan(write_lines(rows_of("parts")), status=1)
+    assert counts(result) == [expected[0], (None, None), expected[2]]
+    assert "crashed" in result[1]["error"]
+
+
+def test_verify_takes_datasets(model, capsys, monkeypatch):
+    rows = [row | {"images": [{"bytes": jpeg(i)}]} for i, row in enumerate(rows_of("slots"))]
+    parquet.write_table(arrow.Table.from_pylist(rows), "a.parquet")
+    paths = "a.parquet", write_lines(rows_of("sharegpt"))
+    assert main(["verify", *paths, "--model", model, "--limit", "5"]) == 0
+    assert "5 of 5 identical" in (printed := capsys.readouterr().out) and "template" not in printed
+    assert main(["verify", "a.parquet"]) == 0
+    assert "only pictures and videos are compared" in capsys.readouterr().out
+    monkeypatch.setattr(NativeEngine, "write", lambda self, plan, out: out.zero_())
+    monkeypatch.setattr("hf_fastpatch.processors.guards.conformance._failure", lambda *_: "")
+    assert main(["verify", "a.parquet", "--limit", "1"]) == 1
+    assert "a.parquet, row 0: DIFFERENT" in capsys.readouterr().out
