@@ -4,7 +4,6 @@ import inspect
 from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from ..engines.engine import Forced, forced
@@ -13,7 +12,7 @@ from ..engines.native.core import core, instruction_set
 from ..engines.native.variants import TELLING_PILLOW_SIZES, Variant, candidates
 from ..plan.pictures import Picture, Size, size_of
 from ..report.once import first_use, say_once
-from ..sources.pillow_memory import blocks_of
+from ..sources.pillow_memory import blocks_of, grey_as_planes
 from ..sources.views import view_of
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
@@ -98,8 +97,7 @@ def _resized_band(
     band: Image.Image, size: Size, filter: str, box: Box | None
 ) -> Image.Image | None:
     """The kernel always takes three channels, and is still the quicker."""
-    thrice: NDArray[np.uint8] = np.broadcast_to(np.asarray(band), (3, band.height, band.width))
-    result = resize_image(thrice, size, filter, box)
+    result = resize_image(grey_as_planes(band), size, filter, box)
     return result and result.getchannel(0)
 
 

@@ -1,4 +1,4 @@
-"""NumPy views of the memory of RGB and RGBA Pillow images.
+"""NumPy views of the memory of grey, RGB and RGBA Pillow images.
 
 Pillow's Arrow export refuses images over 16 MB and hides the padding between rows, so this reads
 the row pointers behind `Image.getim`, which is what Pillow gives to C extensions.
@@ -48,20 +48,23 @@ def _views(image: Image.Image) -> list[NDArray[np.uint8]] | None:
     width, height = image.size
     # No pointer is followed unless every field around it is what it has to be.
     found = header.bands, header.width, header.height, header.pixel_bytes, header.row_bytes
-    expected = len(image.mode), width, height, 4, 4 * width
-    if found != expected or header.rows8 or not header.rows or header.rows != header.rows32:
+    depth, ours, others = 4, header.rows32, header.rows8
+    if image.mode == "L":
+        depth, ours, others = 1, others, ours
+    expected = len(image.mode), width, height, depth, depth * width
+    if found != expected or others or not header.rows or header.rows != ours:
         return None
     rows = ctypes.cast(header.rows, _Addresses)
-    stride = rows[1] - rows[0] if height > 1 else 4 * width
+    stride = rows[1] - rows[0] if height > 1 else depth * width
     # The list of blocks holds an address and a size for each, and ends with 0.
     one_block = not header.blocks or not ctypes.cast(header.blocks, _Addresses)[2]
     breaks = []
     if not one_block or rows[height - 1] != rows[0] + (height - 1) * stride:
         gaps = np.diff(np.asarray(Borrowed(image, header.rows, shape=(height,), typestr=_ADDRESS)))
         breaks = [row + 1 for row in np.flatnonzero(gaps != stride).tolist()]
-    layout, owner = {"strides": (1, stride, 4), "typestr": "|u1"}, image.im
+    layout, owner = {"strides": (1, stride, depth), "typestr": "|u1"}, image.im
     return [
-        np.asarray(Borrowed(owner, rows[top], shape=(4, bottom - top, width), **layout))
+        np.asarray(Borrowed(owner, rows[top], shape=(depth, bottom - top, width), **layout))
         for top, bottom in pairwise([0, *breaks, height])
     ]
 
@@ -79,6 +82,15 @@ def _layout_is_known() -> bool:
 def blocks_of(image: Image.Image) -> list[NDArray[np.uint8]] | None:
     """The image's runs of rows, from top to bottom, each as a (4, rows, width) array in place.
 
+    A grey image has one channel in place of four.
     None if this Pillow keeps its images in a way that we do not know.
     """
     return _views(image) if _layout_is_known() else None
+
+
+def grey_as_planes(image: Image.Image) -> NDArray[np.uint8]:
+    """A loaded image of mode L or 1 as three planes that share its memory, where they can."""
+    image = image if image.mode == "L" else image.convert("L")
+    blocks = blocks_of(image) or []
+    plane = blocks[0] if len(blocks) == 1 else np.hstack(blocks) if blocks else np.asarray(image)
+    return np.broadcast_to(plane, (3, image.height, image.width))

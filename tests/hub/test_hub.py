@@ -169,7 +169,7 @@ def test_an_untrusted_load_is_saved_as_a_plain_checkpoint(checkpoints, tmp_path,
 )
 def test_every_family(family, tmp_path):
     (stock := class_of(family)()).save_pretrained(tmp_path / "source")
-    folder = export(tmp_path / "source", tmp_path / "export")
+    folder = export(tmp_path / "source", tmp_path / family.model)
     loaded = AutoImageProcessor.from_pretrained(folder, trust_remote_code=True, use_fast=True)
     assert type(loaded).__name__.startswith(f"FastPatch{family.name}")
     assert_same(loaded(picture(90, 130)), stock(picture(90, 130)))

@@ -18,7 +18,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps
 from transformers import AutoProcessor
 
 from hf_fastpatch import disable
-from hf_fastpatch.integrations.switching import attach_in_place
+from hf_fastpatch.integrations.switching import attach_in_place, attach_to_call
 from hf_fastpatch.integrations.vllm import seen
 from hf_fastpatch.processors.text import calling as text
 from hf_fastpatch.rebinding import rebound
@@ -272,6 +272,7 @@ def test_a_pooled_tokenizer_is_given_short_runs(vllm, checkpoints, monkeypatch, 
     data = {"images": [RGB, RGB.resize((300, 300))], "text": [processor.image_token] * 2}
     expected = Context().call_hf_processor(processor, data, padding)["input_ids"]
     attach_in_place()
+    attach_to_call(type(processor))  # a model's own `__call__` would get it only in its first call
     counts, shortened = [], text.shortened
     monkeypatch.setattr(text, "shortened", lambda *args: counts.append(1) or shortened(*args))
     for _ in range(2):

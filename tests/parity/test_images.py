@@ -315,3 +315,13 @@ def test_a_first_call_under_another_default_device_spoils_no_later_one():
     with torch.device("meta"):
         assert ours(cls)(picture())["image_grid_thw"].is_meta
         assert upstream()(picture())["image_grid_thw"].is_meta
+
+
+@pytest.mark.parametrize("mode", ["L", "1"])
+@pytest.mark.parametrize("size", [(257, 300), (4100, 4200)])  # Pillow keeps the second in blocks
+def test_grey_scans_are_read_in_place(mode, size, tmp_path):
+    scan = Image.fromarray(noise(*size)).convert(mode, dither=Image.Dither.NONE)
+    scan.save(tmp_path / "a.tiff")
+    for cls in (Fast, Pil):
+        config = SIZE_PER_CALL | budget(3136, 90_000)
+        assert_parity([scan, tmp_path / "a.tiff"], cls=cls, config=config, clean=[scan, scan])

@@ -127,9 +127,12 @@ def test_a_picture_becomes_upstreams_array(layout):
     assert steps_taken(convert, LAYOUTS[layout](noise(*SIZE, 3))) == 1 or layout != "pillow"
 
 
-@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "YCbCr"])
-def test_other_modes_are_converted_by_upstream(mode):
-    assert not steps_taken(converter(Tiling(), do_convert_rgb=True), picture(*SIZE).convert(mode))
+@pytest.mark.parametrize("mode", ["L", "1", "P", "RGBA", "LA", "CMYK", "YCbCr"])
+def test_other_modes(mode):
+    image = picture(*SIZE).convert(mode)
+    taken = steps_taken(converter(Tiling(), do_convert_rgb=True), image)
+    assert taken == (mode in ("L", "1", "P", "CMYK"))
+    assert not steps_taken(converter(Tiling(), do_convert_rgb=False), image)
 
 
 @pytest.mark.parametrize("width", [2, 3, 17, 64, 1001])

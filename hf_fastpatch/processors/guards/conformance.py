@@ -83,7 +83,12 @@ def _for_planes(call: Call) -> tuple[list[Size], Keywords]:
     """Without a resize, a probe has to hold the crop."""
     crop = call.setting("crop_size") if not call.setting("do_resize") else None
     side = crop if isinstance(crop, int) else max(crop["height"], crop["width"]) if crop else 0
-    return [(side + 45, side + 70), (side + 83, side + 52)], {}
+    sizes, size = [(side + 45, side + 70), (side + 83, side + 52)], call.processor.size or {}
+    # A fixed size may be large, and can shrink where nothing else has to fit it.
+    is_free = not any(call.setting(name) for name in ("do_center_crop", "do_pad"))
+    if is_free and "size" not in call.kwargs and size.get("height"):
+        return sizes, {"size": type(size)(height=64, width=48)}
+    return sizes, {}
 
 
 def _conforms(call: Call, floats: bool) -> bool:

@@ -21,6 +21,7 @@ from ...sources.images.modes import (
     given_in_eight_bits,
     has_transparency,
     on_white,
+    opaque_in_rgb,
     white_blend,
 )
 from .. import compat
@@ -137,7 +138,7 @@ def _load_pillow(name: str, image: Image.Image) -> None:
 
 def _pillow_to_rgb(image: Image.Image, reading: Reading) -> Picture:
     if not has_transparency(image):
-        return image.convert("RGB")
+        return opaque_in_rgb(image)
     if reading.video:  # upstream refuses such frames
         return on_white(image)
     # For images, upstream's rule depends on its version, and on how the transparency is stored.

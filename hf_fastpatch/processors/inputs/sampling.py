@@ -70,7 +70,7 @@ def sampled(
     for index, frames in enumerate(whole):
         if frames is None:
             frames, metadata[index] = read_video(
-                call.processor.fetch_videos, videos[index], sampler
+                call.processor.fetch_videos, videos[index], sampler, is_alone=len(videos) == 1
             )
             frames = [with_divisor(frame, call.options) for frame in frames]
         elif sampler:

@@ -4,6 +4,7 @@ Upstream opens the file and makes its metadata. Our sampler notes the frames tha
 chooses and asks for none, and we then decode those ourselves.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -19,7 +20,7 @@ from ...plan.plans import Frame
 from ...report.once import say_once
 from ...sources.downloads import LARGEST_VIDEO
 from ...sources.locations import Location, is_url
-from ...sources.video.decoder import no_decoder, torchcodec_decoders
+from ...sources.video.decoder import is_decoder, no_decoder, torchcodec_decoders
 from ...sources.video.files import Movie, as_path, locate_video, open_movie, probe_file
 from ...sources.video.streams import Stream, decoded_frames
 from ..compat import download
@@ -45,17 +46,21 @@ def _whole(
 
 
 def _streamed(
-    fetch: FetchVideos, file: Location, path: str, sampler: Sampler | None
+    fetch: FetchVideos, file: Location, path: str, sampler: Sampler | None, is_alone: bool = False
 ) -> tuple[list[Frame], Any]:
-    chosen = []
+    chosen, decoders = [], list[Any]()
 
     def note(**arguments: Any) -> Any:
+        # Opening the file again would make a short clip slower than upstream. In a batch we do,
+        # since each decoder that waits holds its threads.
+        if is_alone:
+            decoders.extend(filter(is_decoder, sys._getframe(1).f_locals.values()))
         chosen.append((sampler or every_frame)(**arguments))
         return np.empty(0, np.int64)
 
     no_frames, metadata = fetch(path, sample_indices_fn=note)
     (metadata.frames_indices,) = chosen
-    stream = Stream(file, metadata.total_num_frames, no_frames, _ALL_CORES)
+    stream = Stream(file, metadata.total_num_frames, no_frames, _ALL_CORES, *decoders[:1])
     return stream.frames(metadata.frames_indices), metadata
 
 
@@ -64,7 +69,7 @@ def _streaming_conforms(fetch_videos: Any, cls: type, *readers: Any) -> bool:
     """The `readers` are there so that a change to one of them is checked anew."""
     fetch, file = partial(fetch_videos, object.__new__(cls)), probe_file()
     with suppress(Exception), checking(), as_path(file) as path:
-        ours, our_metadata = _streamed(fetch, file, path, None)
+        ours, our_metadata = _streamed(fetch, file, path, None, is_alone=True)
         theirs, metadata = fetch(path, sample_indices_fn=None)
         pictures: list[Any] = [frame.load() for frame in ours]
         return repr(our_metadata) == repr(metadata) and torch.equal(torch.stack(pictures), theirs)
@@ -98,7 +103,9 @@ def is_left_to(fetch: FetchVideos, source: Any) -> bool:
     return on_youtube or (isinstance(source, str) and is_foreign(fetch))
 
 
-def read_video(fetch: FetchVideos, source: Any, sampler: Sampler | None) -> tuple[list[Frame], Any]:
+def read_video(
+    fetch: FetchVideos, source: Any, sampler: Sampler | None, is_alone: bool
+) -> tuple[list[Frame], Any]:
     """The sampled frames and the `VideoMetadata` of anything that `is_video_file`.
 
     `fetch` is the processor's bound `fetch_videos`. Where it does not use upstream's torchcodec
@@ -109,8 +116,8 @@ def read_video(fetch: FetchVideos, source: Any, sampler: Sampler | None) -> tupl
     if file := locate_video(source, download_video):
         try:
             with as_path(file) as path:
-                if _can_stream(fetch):
-                    return _streamed(fetch, file, path, sampler)
+                if _can_stream(fetch):  # a temporary file is gone before it is decoded
+                    return _streamed(fetch, file, path, sampler, is_alone and path == file.content)
                 return _whole(fetch, file.name, path, sampler)
         except (AttributeError, ImportError, OSError, RuntimeError, ValueError) as error:
             return _of_movie(_after_failure(source, file, error), sampler)

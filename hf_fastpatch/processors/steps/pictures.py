@@ -13,6 +13,7 @@ from ...attaching import Step
 from ...plan.pictures import Array, Pixels, size_of
 from ...plan.plans import CPU
 from ...resize.packing import pack
+from ...sources.images.modes import has_transparency, opaque_in_rgb
 from ...sources.pillow_memory import blocks_of
 from .strides import SIDES, Form, Kind, form_of, hold, is_large, kind_of, new_array, pixels_of
 from .taken import can_run, counted, is_on, is_stock, learnt, method_of
@@ -20,19 +21,21 @@ from .writing import Work, Writer, writer_for
 
 _FEWEST_PIXELS = 320 * 320
 _PACKED = Kind((3, 23, 29), (1, 3 * 29, 3))
+_CONVERTED = ("RGB", "L", "1", "P", "CMYK")
 _KNOWN = {"do_convert_rgb", "input_data_format", "device"}
 
 
-def _is_plain(image: object) -> bool:
-    """A large, opaque RGB image of one of Pillow's own classes, which this loads."""
+def _is_plain(image: object, modes: tuple[str, ...] = ("RGB",)) -> bool:
+    """A large, opaque image of one of Pillow's own classes, which this loads."""
     if not isinstance(image, Image.Image) or image.width * image.height < _FEWEST_PIXELS:
         return False
-    if image.mode != "RGB" or not type(image).__module__.startswith("PIL."):
+    if image.mode not in modes or not type(image).__module__.startswith("PIL."):
         return False
     image.load()
     return (
-        (image.im.mode, image.im.size) == (image.mode, image.size) == ("RGB", image.size)
-        and "transparency" not in image.info
+        (image.im.mode, image.im.size) == (image.mode, image.size)
+        and image.mode in modes
+        and not has_transparency(image)
         and all(side in SIDES for side in image.size)
     )
 
@@ -70,10 +73,11 @@ def _converts_as_shipped(upstream: Step, processor: object, kwargs: dict[str, An
 
 
 def _converted(upstream: Step, processor: object, image: Any, kwargs: dict[str, Any]) -> Any:
-    is_last, kind, picture = False, None, image
+    is_last, kind, picture, mode = False, None, image, "RGB"
     if isinstance(image, Image.Image):
-        if not _is_plain(image):
+        if not _is_plain(image, _CONVERTED if kwargs.get("do_convert_rgb") else (mode,)):
             return None
+        mode = image.mode
     else:
         shape: Sequence[int] = getattr(image, "shape", ())
         if len(shape) != 3 or shape[0] * shape[1] * shape[2] < 3 * _FEWEST_PIXELS:
@@ -93,6 +97,8 @@ def _converted(upstream: Step, processor: object, image: Any, kwargs: dict[str, 
     def probe() -> tuple[Writer, Form] | None:
         small: Any = kind.miniature() if kind else _small_image()
         given = small.transpose(1, 2, 0) if is_last else small
+        if mode != "RGB":
+            small = (given := small.convert(mode)).convert("RGB")
         given = torch.from_numpy(given) if isinstance(image, torch.Tensor) else given
         expected = upstream(processor, given, **kwargs)
         if tuple(expected.shape) != _PACKED.shape:
@@ -104,9 +110,12 @@ def _converted(upstream: Step, processor: object, image: Any, kwargs: dict[str, 
         return writer, form
 
     convert = method_of(processor, "convert_to_rgb") if kwargs.get("do_convert_rgb") else None
-    key = upstream, convert, kind and type(image), kind, is_last, *known.items(), *kwargs
-    found = learnt(key, probe)
-    return counted(_copied(*found, [picture])) if found else None
+    key = upstream, convert, kind and type(image), kind, is_last, mode, *known.items(), *kwargs
+    if not (found := learnt(key, probe)):
+        return None
+    if mode != "RGB":
+        picture = image.convert("RGB") if found[1].interleaved else opaque_in_rgb(image)
+    return counted(_copied(*found, [picture]))
 
 
 def process_image(upstream: Step, processor: object, /, *args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ from .taken import can_run, counted, is_on, is_stock, learnt
 from .writing import Work, Writer, writer_for
 
 _FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # as `Image.Resampling` numbers them
-# A size that is new costs us its taps, which a smaller picture does not repay.
+# A size that is new costs us its taps, which fewer pixels, before and after, do not repay.
 _FEWEST_PIXELS = 440 * 440
 _FEWEST_FOR_PILLOW = 200 * 200  # its own resize is the slower one
 
@@ -32,6 +32,10 @@ def _side(value: Any) -> int:
     if type(value) is torch.Tensor and value.dtype == torch.int64 and value.ndim == 0:
         return int(value)
     return int(value) if type(value) in (int, np.int64) else 0
+
+
+def _area(size: Any) -> int:
+    return _side(size[0]) * _side(size[1]) if type(size) in (tuple, list) and len(size) == 2 else 0
 
 
 def _resized(
@@ -70,7 +74,7 @@ def _resized(
 
 def resize_tensor(theirs: Step, image: Any, /, *args: Any, **kwargs: Any) -> Any:
     """In the place of torchvision's resize of a plain tensor."""
-    if is_on() and is_large(image, _FEWEST_PIXELS) and not args:
+    if is_on() and not args and is_large(image, _FEWEST_PIXELS - _area(kwargs.get("size"))):
         rest = dict(kwargs)
         size, filter = rest.pop("size", None), rest.pop("interpolation", None)
         if rest == {"max_size": None, "antialias": True}:

@@ -8,9 +8,11 @@ from PIL import Image
 
 from ...plan.pictures import Pixels, Stored
 from ...report.differences import is_strict, tell_of_difference
+from ..pillow_memory import grey_as_planes
 from ..views import view_of
 from .depths import fits_in_bytes, grey_in_eight_bits
 
+_FEWEST_KEPT_GREY = 256 * 256  # pixels
 _SCANNED_AT_ONCE = 1 << 18  # pixels
 
 
@@ -40,12 +42,21 @@ def white_blend() -> NDArray[np.uint8]:
     return np.array(blended.getchannel(0))
 
 
+def opaque_in_rgb(image: Image.Image) -> Pixels:
+    """The pixels of `image.convert("RGB")`. For a grey scan, that takes longer than the kernel."""
+    if image.mode in ("L", "1") and image.width * image.height >= _FEWEST_KEPT_GREY:
+        return grey_as_planes(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
 def on_white(image: Image.Image, orientation: int = 1, name: str = "an image") -> Stored:
     """A loaded image in RGB, with any transparency on white."""
     if image.mode.startswith("I;16"):
         image = grey_in_eight_bits(name, image)
-    mode, blend = ("RGBA", white_blend()) if has_transparency(image) else ("RGB", None)
-    return Stored(image if image.mode == mode else image.convert(mode), orientation, blend)
+    if not has_transparency(image):
+        return Stored(opaque_in_rgb(image), orientation)
+    rgba = image if image.mode == "RGBA" else image.convert("RGBA")
+    return Stored(rgba, orientation, white_blend())
 
 
 def hides_colour(rgba: Pixels) -> bool:
