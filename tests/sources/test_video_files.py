@@ -274,7 +274,7 @@ def test_a_batch_keeps_no_decoder_open(movie, plain_decodes, monkeypatch, step):
 
     expected, _ = fetch_videos(movie, sample_indices_fn=every(step))
     monkeypatch.setattr(decoders.VideoDecoder, "__init__", spy)
-    batch = [read_video(fetch_videos, movie, every(step))[0] for _ in range(7)]
+    batch = [read_video(fetch_videos, movie, every(step), is_alone=False)[0] for _ in range(7)]
     assert not alive
     assert all(torch.equal(loaded(frames), expected) for frames in batch)
     assert not alive
@@ -494,3 +494,9 @@ def test_too_many_frames_are_refused_before_they_are_sampled(movie, monkeypatch,
     monkeypatch.setattr(np, "linspace", None)
     with pytest.raises(ValueError, match="limit of 1,048,576; lower num_frames"):
         ours(Video3)(movie, num_frames=count, fps=None)
+
+
+def test_a_lone_video_is_opened_once(movie, monkeypatch):
+    expected = loaded(read_video(fetch_videos, movie, every(1), is_alone=False)[0])
+    monkeypatch.setattr(streams, "opened", lambda *_, **__: pytest.fail("it was opened again"))
+    assert torch.equal(loaded(read_video(fetch_videos, movie, every(1))[0]), expected)

@@ -46,7 +46,7 @@ def _whole(
 
 
 def _streamed(
-    fetch: FetchVideos, file: Location, path: str, sampler: Sampler | None, is_alone: bool = False
+    fetch: FetchVideos, file: Location, path: str, sampler: Sampler | None, is_alone: bool
 ) -> tuple[list[Frame], Any]:
     chosen, decoders = [], list[Any]()
 
@@ -104,7 +104,7 @@ def is_left_to(fetch: FetchVideos, source: Any) -> bool:
 
 
 def read_video(
-    fetch: FetchVideos, source: Any, sampler: Sampler | None, is_alone: bool
+    fetch: FetchVideos, source: Any, sampler: Sampler | None, is_alone: bool = True
 ) -> tuple[list[Frame], Any]:
     """The sampled frames and the `VideoMetadata` of anything that `is_video_file`.
 
