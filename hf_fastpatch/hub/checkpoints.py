@@ -135,7 +135,10 @@ class Checkpoint:
         if cls := family and compat.class_of(family, library):
             return ours_for(cls)
         form = " in a Pillow-based form" if family and library == "pillow" else ""
-        raise ValueError(f"{self.name} has a {name}, which hf_fastpatch does not support{form}")
+        raise ValueError(
+            f"{self.name} has a {name}, which this command does not support{form}, as it is not "
+            "a fused class; `hf-fastpatch exec` speeds up any class"
+        )
 
     def _budget(
         self, settings: dict[str, Any], min_pixels: int | None, max_pixels: int | None

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 _REMEMBERED_SETTINGS = 64
 
 
+class NoImages(ValueError, IndexError):
+    """Upstream raises the second."""
+
+
 def opened(processor: Part, source: Any) -> Any:
     """In the same nesting, with files measured and not yet decoded."""
     if isinstance(source, (list, tuple)):
@@ -68,7 +72,7 @@ def _gather(call: Call, images: Any) -> list[Any]:
     images = opened(call.processor, images)
     if not flatten(images):
         if not len(images):
-            raise ValueError("images is empty; pass at least one, or images=None to the processor")
+            raise NoImages("images is empty; pass at least one, or images=None to the processor")
         return []  # a list for each sample, and all of them empty
     return images if isinstance(images, list) else [images]
 

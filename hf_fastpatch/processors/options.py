@@ -130,6 +130,12 @@ def as_returned(values: torch.Tensor, as_array: bool) -> Any:
     return values.numpy()
 
 
+def apart(piece: torch.Tensor) -> torch.Tensor:
+    """The same memory in a storage of its own, or a pickle would hold the batch for each picture."""
+    is_whole = piece.nbytes >= piece.untyped_storage().nbytes()
+    return piece.detach() if is_whole else torch.from_dlpack(piece)
+
+
 def applied(options: Options, values: Any, device: Any = None) -> Any:
     """The pixel values that upstream's own code has made, as the options would have them."""
     if device is None and options.output_dtype is None and options.out is None:

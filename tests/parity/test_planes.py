@@ -259,3 +259,14 @@ def test_the_commands(model, tmp_path, capsys):
 def test_a_channels_last_video_tensor_is_read_rightly_on_every_version():
     frames = noise(2, 40, 50, 3)
     assert_parity(named("VJEPA2", "Video"), [torch.from_numpy(frames)], clean=[frames])
+
+
+@pytest.mark.parametrize("model", ["CLIP", "Siglip2"])
+def test_a_list_of_pictures_pickles_to_upstreams_size(model):
+    results = (cls()([picture()] * 8) for cls in (named(model), ours_for(named(model))))
+    theirs, ours = (len(pickle.dumps(result.pixel_values)) for result in results)
+    assert ours < 1.01 * theirs
+
+
+def test_an_empty_batch_raises_what_upstream_does():
+    assert isinstance(assert_parity(named("CLIP"), []), Exception)

@@ -11,7 +11,7 @@ from ...engines.choice import choose
 from ...plan.plans import CPU, Clip, Frame, Plan
 from ..calls import Call, Part
 from ..guards.overrides import Declined, Doubted
-from ..options import as_returned
+from ..options import apart, as_returned
 from .arithmetic import check_filter, result_dtype, with_filter
 from .job import Job, check_frames, check_sizes, check_total, describe, device_of
 from .outlines import Outline, SizeRefused, Unaligned, joined, outline_of
@@ -22,7 +22,7 @@ def _around(settings: Settings, outlines: Sequence[Outline], values: Any) -> Any
     first, wanted = outlines[0], settings.return_tensors
     values = as_returned(values, first.as_array if wanted is None else wanted != "pt")
     if first.as_list and wanted is None:
-        values = list(values)
+        values = list(values if first.as_array else map(apart, values))
     data = {
         key: values if key == settings.state.family.values_key else joined(outlines, key)
         for key in first.result

@@ -15,7 +15,7 @@ from ...plan.plans import CPU, Clip, Frame, Geometry, Plan
 from ...sources.arrays import is_array
 from ..calls import Call
 from ..guards.overrides import Declined
-from ..options import as_returned, leaves
+from ..options import apart, as_returned, leaves
 from .arithmetic import PillowSteps, TorchSteps, result_dtype, steps_for, with_filter
 from .job import Job, check_frames, check_sizes, check_total, device_of
 from .outlines import copied
@@ -94,7 +94,7 @@ def _around(batch: _Batch, key: str, values: torch.Tensor) -> Any:
             return type(blanks)(map(filled, blanks))
         shape: Any = _full_shape(blanks)
         start += (count := math.prod(shape))
-        piece = values.view(-1)[start - count : start].view(shape).detach()
+        piece = apart(values.view(-1)[start - count : start].view(shape))
         return as_returned(piece, isinstance(blanks, np.ndarray))
 
     whole = is_array(blanks)
