@@ -69,23 +69,27 @@ def processor_alone() -> str:
     return table(["Workload", "Floor", "Ours", *columns], rows)
 
 
-def families() -> str:
-    rows = [
-        [name.removesuffix("ImageProcessor"), milliseconds(name, "ours")]
-        + [f"{speed_up(run, name):.1f}x" for run in (WARM, DEFAULT)]
-        + [f"{speed_up(WARM, name + 'Pil'):.1f}x" if name + "Pil" in WARM else ""]
-        for name in group("families")
-        if not name.endswith("Pil")
-    ]
-    header = ["Family", "Ours", "Speed-up, warm", "Default allocator", "Pillow-based twin, warm"]
-    return table(header, rows)
+def other_models() -> str:
+    titles = {
+        "families": "Patches, from one image",
+        "planes": "Whole pictures, four at a time",
+        "planes-vga": "Whole pictures, one of 480x640",
+        "steps": "Not fused, four at a time",
+    }
+    rows = []
+    for key, title in titles.items():
+        names = [name for name in group(key) if not name.endswith("Pil")]
+        warm, default = ([speed_up(run, name) for name in names] for run in (WARM, DEFAULT))
+        ratios = statistics.geometric_mean(warm), min(warm), statistics.geometric_mean(default)
+        rows.append([title, str(len(names)), *(f"{ratio:.1f}x" for ratio in ratios)])
+    return table(["Models", "Classes", "Speed-up, warm", "Lowest", "Default allocator"], rows)
 
 
 def memory() -> str:
     rows = [
         [name, f"{DEFAULT[name]['output_mb']:.0f} MB"]
         + [f"{DEFAULT[name]['rows'][label]['peak_mb']:.0f} MB" for label in ("ours", "upstream")]
-        for name in ("alpamayo-tensor", "photo", "phone", "small", "ragged", "clip")
+        for name in ("photo", "phone", "ragged", "clip", "Sam2ImageProcessor")
     ]
     return table(["Workload", "Output", "Our peak", "Upstream's peak"], rows)
 
@@ -93,12 +97,15 @@ def memory() -> str:
 def other_ways() -> str:
     def cell(name: str, label: str) -> str:
         if (row := WARM[name]["rows"].get(label)) is None:
-            return "Not run"
+            return ""
         return f"{speed_up(WARM, name, label):.1f}x" + ("" if row["exact"] else ", other bytes")
 
     names = ["alpamayo-pil", "photo", "phone"]
     labels = [k for k in WARM["photo"]["rows"] if not k.startswith(("ours", "upstream", "floor"))]
-    return table(["Way", *names], ([k, *(cell(name, k) for name in names)] for k in labels))
+    rows = [[k, *(cell(name, k) for name in names), ""] for k in labels]
+    rows.append(["hf-processors-rs", "", "", "", cell("CLIPImageProcessor", "hf-processors-rs")])
+    rows.append(["hf_fastpatch", *(cell(name, "ours") for name in (*names, "CLIPImageProcessor"))])
+    return table(["Way", *names, "CLIP"], rows)
 
 
 def draw() -> None:
@@ -137,7 +144,7 @@ def main() -> None:
         "{cpu}, {cores} virtual cores, {isa}; Python {python}, torch {torch}, "
         "transformers {transformers}, Pillow {PIL}."
     ).format(**RUNS["warm, threads=1"]["machine"])
-    tables = whole_calls, processor_alone, families, memory, other_ways
+    tables = whole_calls, processor_alone, other_models, memory, other_ways
     sections = {make.__name__.replace("_", " "): make() for make in tables}
     fill_in(DOCS / "performance.md", {"machine": machine, **sections})
     draw()

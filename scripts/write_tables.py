@@ -25,16 +25,18 @@ def models_table() -> str:
 
 
 def patches_table() -> str:
-    switches = {PROCESSORS: "`enable()`, `exec`", PILLOW: "`pillow=True`, `exec`"}
-    switches[VLLM] = "`exec`, the vLLM plugin"
-    names: dict[tuple[str, str, str], dict[str, None]] = {}
+    switches = {PROCESSORS: "", PILLOW: "`exec`, `pillow=True`", VLLM: "`exec`, the plugin"}
+    names: dict[tuple[str, str], dict[str, dict[str, None]]] = {}
     for patch in PATCHES:
-        row = patch.module.partition(".")[0], patch.why, switches.get(patch.switch, patch.switch)
-        is_transformers = patch.module.startswith("transformers.")
-        name = patch.targets[0].rpartition(".")[2] if is_transformers else patch.targets[0]
-        names.setdefault(row, {})[f"`{name}`"] = None
-    rows = [[library, ", ".join(n), why, when] for (library, why, when), n in names.items()]
-    return table(["Library", "Name", "What our step does", "Set by"], rows)
+        library, target = patch.module.partition(".")[0], patch.targets[0]
+        name = target.rpartition(".")[2] if library == "transformers" else target
+        row = names.setdefault((patch.why, switches.get(patch.switch, patch.switch)), {})
+        row.setdefault(library, {})[f"`{name}`"] = None
+    rows = [
+        ["; ".join(f"{library}: {', '.join(its)}" for library, its in libraries.items()), *row]
+        for row, libraries in names.items()
+    ]
+    return table(["Name", "What our step does", "Set by"], rows)
 
 
 TABLES = {"models": ("models.md", models_table), "patches": ("architecture.md", patches_table)}

@@ -131,7 +131,7 @@ def as_returned(values: torch.Tensor, as_array: bool) -> Any:
 
 
 def apart(piece: torch.Tensor) -> torch.Tensor:
-    """The same memory in a storage of its own, or a pickle would hold the batch for each picture."""
+    """The same memory in a storage of its own, so that its pickle does not hold the whole batch."""
     is_whole = piece.nbytes >= piece.untyped_storage().nbytes()
     return piece.detach() if is_whole else torch.from_dlpack(piece)
 
