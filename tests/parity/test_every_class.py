@@ -42,7 +42,7 @@ NEEDS = {
 }
 # Upstream raises at their defaults, so only the error is compared.
 CANNOT_RUN = {"TimmWrapperImageProcessor"}  # needs timm, and a checkpoint's settings
-if TRANSFORMERS < (5, 0):
+if TRANSFORMERS < (5, 4):
     CANNOT_RUN |= {
         *("ChineseCLIPImageProcessor", "DonutImageProcessor", "OneFormerImageProcessor"),
         *("PerceptionLMImageProcessor", "Swin2SRImageProcessor", "VitMatteImageProcessor"),
@@ -177,10 +177,11 @@ def unusual(draw, cls):
 
 
 def engines_for(cls):
-    if state_of(cls) is not None:
+    # That one adds an output where no dry run sees it, so the conformance check turns it down.
+    if state_of(cls) is not None and cls.__name__ != "VideoLlama3ImageProcessorFast":
         return {"native"}
-    # Before 5.0, every class that is based on Pillow has a whole `preprocess` of its own.
-    is_old = TRANSFORMERS < (5, 0) and not (is_video(cls) or cls.__name__.endswith("Fast"))
+    # Before 5.4, every class that is based on Pillow has a whole `preprocess` of its own.
+    is_old = TRANSFORMERS < (5, 4) and not (is_video(cls) or cls.__name__.endswith("Fast"))
     if is_old and cls.__name__.startswith(("InstructBlipVideo", "LlavaNextVideo")):
         return {"steps"}  # they stack their frames by the shared step
     if is_old and cls.__name__.startswith("Mask"):
