@@ -72,8 +72,8 @@ PATCHES = (
     _row(_VIDEOS, "BaseVideoProcessor.to_dict", "processors.options:to_dict", _SAVING),
     *_of_each_family(),
 
-    _row(_IMAGES, "BaseImageProcessor.__call__", "processors.calls:call_unfused", _STEPS),
-    _row(_VIDEOS, "BaseVideoProcessor.__call__", "processors.calls:call_unfused", _STEPS),
+    _row(_IMAGES, "BaseImageProcessor.__call__", "processors.course:call_unfused", _STEPS),
+    _row(_VIDEOS, "BaseVideoProcessor.__call__", "processors.course:call_unfused", _STEPS),
     _row(_BACKENDS, "TorchvisionBackend.process_image", "processors.steps.pictures:process_image", _PICTURE, True),
     _row(_BACKENDS, "PilBackend.process_image", "processors.steps.pictures:process_image", _PICTURE, True),
     _row(_OLD_IMAGES, "BaseImageProcessorFast._process_image", "processors.steps.pictures:process_image", _PICTURE, True),

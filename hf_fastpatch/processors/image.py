@@ -12,7 +12,8 @@ from ..sources.arrays import is_array
 from ..sources.images.files import FileImage, open_image
 from ..sources.locations import is_locatable
 from . import compat
-from .calls import Call, Keywords, Medium, Part, call_on, enter, is_aside
+from .calls import Call, Keywords, Medium, Part, call_on, is_aside
+from .course import enter
 from .fusing.planning import plan_job
 from .fusing.settings import Settings, key_of, resolve
 from .guards import conformance

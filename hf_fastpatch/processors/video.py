@@ -12,7 +12,8 @@ from ..report.once import say_once
 from ..sources.arrays import plain
 from ..sources.video.files import as_path, locate_video
 from . import compat, image
-from .calls import Call, Keywords, Medium, Part, call_on, enter
+from .calls import Call, Keywords, Medium, Part, call_on
+from .course import enter
 from .fusing.planning import plan_job
 from .fusing.settings import resolve
 from .guards import conformance
