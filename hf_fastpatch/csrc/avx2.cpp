@@ -117,90 +117,89 @@ FASTPATCH_INLINE __m256i pack(const __m256i* v) {
   return _mm256_packus_epi16(_mm256_packs_epi32(v[0], v[1]), _mm256_packs_epi32(v[2], v[3]));
 }
 
-// Writes the eight sums of each line as pixels.
-FASTPATCH_INLINE void store_eights(__m256i* sums, __m256i precision, uint8_t* const* out, Index x) {
-  for (int r = 0; r < kLines; ++r) sums[r] = _mm256_srav_epi32(sums[r], precision);
-  const __m256i pixels = pack(sums);
-  const __m128i left = _mm256_castsi256_si128(pixels), right = _mm256_extracti128_si256(pixels, 1);
-  const __m128i pairs[2] = {_mm_unpacklo_epi32(left, right), _mm_unpackhi_epi32(left, right)};
-  for (int r = 0; r < kLines; ++r) {
-    const __m128i pair = pairs[r / 2];
-    _mm_storel_epi64(reinterpret_cast<__m128i*>(out[r] + x),
-                     r % 2 ? _mm_unpackhi_epi64(pair, pair) : pair);
-  }
+// Sums of neighbouring lanes: in each half, two from `a` and then two from `b`.
+FASTPATCH_INLINE __m256i add_pairs(__m256i a, __m256i b) {
+  const __m256 x = _mm256_castsi256_ps(a), y = _mm256_castsi256_ps(b);
+  return _mm256_add_epi32(_mm256_castps_si256(_mm256_shuffle_ps(x, y, 0x88)),
+                          _mm256_castps_si256(_mm256_shuffle_ps(x, y, 0xDD)));
 }
 
-// The same for four pixels, each of which is shared by two neighbouring sums.
-FASTPATCH_INLINE void store_fours(__m256i* sums, __m256i precision, uint8_t* const* out, Index x) {
-  const __m256i words =
-      _mm256_packs_epi32(_mm256_srav_epi32(_mm256_hadd_epi32(sums[0], sums[1]), precision),
-                         _mm256_srav_epi32(_mm256_hadd_epi32(sums[2], sums[3]), precision));
-  const __m256i halves = _mm256_packus_epi16(words, words);
-  const __m128i pixels =
-      _mm_unpacklo_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
-  const int lines[kLines] = {_mm_cvtsi128_si32(pixels), _mm_extract_epi32(pixels, 1),
-                             _mm_extract_epi32(pixels, 2), _mm_extract_epi32(pixels, 3)};
-  for (int r = 0; r < kLines; ++r) std::memcpy(out[r] + x, lines + r, 4);
-}
-
-// The same for two pixels of four sums each, or one of eight.
-template <int Split>
-FASTPATCH_INLINE void store_twos(__m256i* sums, __m256i precision, uint8_t* const* out, Index x) {
-  __m256i totals =
-      _mm256_hadd_epi32(_mm256_hadd_epi32(sums[0], sums[1]), _mm256_hadd_epi32(sums[2], sums[3]));
-  if (Split == 8) totals = _mm256_add_epi32(totals, _mm256_permute2x128_si256(totals, totals, 1));
-  totals = _mm256_srav_epi32(totals, precision);
-  const __m128i words =
-      _mm_packs_epi32(_mm256_castsi256_si128(totals), _mm256_extracti128_si256(totals, 1));
-  const __m128i pixels = _mm_packus_epi16(words, words);
-  const auto lines = static_cast<uint64_t>(
-      _mm_cvtsi128_si64(_mm_unpacklo_epi8(pixels, _mm_srli_epi64(pixels, 32))));
-  for (int r = 0; r < kLines; ++r) {
-    const auto two = static_cast<uint16_t>(lines >> 16 * r);
-    std::memcpy(out[r] + x, &two, 2);
-  }
-}
-
+// One block's sums for four lines.
 template <int Digits, int Split, int Steps>
-void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
-                       uint8_t* const* out_lines, const Ahead& ahead) {
-  const uint8_t* const in[kLines] = {in_lines[0], in_lines[1], in_lines[2], in_lines[3]};
-  uint8_t* const out[kLines] = {out_lines[0], out_lines[1], out_lines[2], out_lines[3]};
-  const Index count = blocks.count, steps = Steps ? Steps : blocks.steps;
+FASTPATCH_INLINE void block_sums(const Blocks& blocks, Index block, __m256i half,
+                                 const uint8_t* const* in, __m256i* out) {
+  const Index steps = Steps ? Steps : blocks.steps;
+  const int16_t* weights = blocks.words[0] + block * steps * 16 * Digits;
+  const __m256i shuffle = load(blocks.shuffle[0] + 32 * block), zero = _mm256_setzero_si256();
+  __m256i sums[2][4] = {{half, half, half, half}, {zero, zero, zero, zero}};
+  Index x = blocks.base[block];
+  for (Index step = 0; step < steps; ++step, x += 2 * Split, weights += 16 * Digits) {
+    for (int r = 0; r < 4; ++r) {
+      const __m256i pairs = _mm256_shuffle_epi8(load_twice(in[r] + x), shuffle);
+      for (int d = 0; d < Digits; ++d) {
+        sums[d][r] = _mm256_add_epi32(sums[d][r], _mm256_madd_epi16(pairs, load(weights + 16 * d)));
+        FASTPATCH_SETTLE(sums[d][r]);
+      }
+    }
+  }
+  for (int r = 0; r < 4; ++r) {
+    out[r] =
+        Digits == 1 ? sums[0][r] : _mm256_add_epi32(sums[0][r], _mm256_slli_epi32(sums[1][r], 16));
+  }
+}
+
+// The sums of `Count` blocks, with as many neighbouring lanes added up.
+template <int Digits, int Split, int Steps, int Count = Split>
+FASTPATCH_INLINE void group_sums(const Blocks& blocks, Index block, __m256i half,
+                                 const uint8_t* const* in, __m256i* out) {
+  if constexpr (Count == 1) {
+    block_sums<Digits, Split, Steps>(blocks, block, half, in, out);
+  } else {
+    __m256i a[4], b[4];
+    group_sums<Digits, Split, Steps, Count / 2>(blocks, block, half, in, a);
+    group_sums<Digits, Split, Steps, Count / 2>(blocks, block + Count / 2, half, in, b);
+    for (int r = 0; r < 4; ++r) {
+      out[r] = Count < 8 ? add_pairs(a[r], b[r])
+                         : _mm256_add_epi32(_mm256_permute2x128_si256(a[r], b[r], 0x20),
+                                            _mm256_permute2x128_si256(a[r], b[r], 0x31));
+    }
+  }
+}
+
+// Writes the eight totals of each of four lines as pixels. A vector's halves take turns in runs.
+template <int Run>
+FASTPATCH_INLINE void store_pixels(__m256i* totals, __m256i precision, uint8_t* const* out,
+                                   Index x) {
+  for (int r = 0; r < 4; ++r) totals[r] = _mm256_srav_epi32(totals[r], precision);
+  const __m256i pixels = pack(totals);
+  const __m128i a = _mm256_castsi256_si128(pixels), b = _mm256_extracti128_si256(pixels, 1);
+  __m128i pairs[2] = {_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)};
+  if (Run == 2) pairs[0] = _mm_unpacklo_epi16(a, b), pairs[1] = _mm_unpackhi_epi16(a, b);
+  if (Run == 1) pairs[0] = _mm_unpacklo_epi8(a, b), pairs[1] = _mm_unpackhi_epi8(a, b);
+  for (int r = 0; r < 4; ++r) {
+    const int64_t line =
+        r % 2 ? _mm_extract_epi64(pairs[r / 2], 1) : _mm_cvtsi128_si64(pairs[r / 2]);
+    std::memcpy(out[r] + x, &line, 8);
+  }
+}
+
+// Blocks go in groups of eight pixels, so that they share the work of packing.
+template <int Digits, int Split, int Steps>
+void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
+                       const Ahead& ahead, Backlog& backlog) {
   // One lane of each output starts at a half, for rounding.
   int32_t halves[8] = {};
   for (int lane = 0; lane < 8; lane += Split) halves[lane] = 1 << (blocks.precision - 1);
   const __m256i half = load(halves), precision = _mm256_set1_epi32(blocks.precision);
-  const __m256i zero = _mm256_setzero_si256();
-  const Index per_block = 8 / Split;
-  const int32_t* const bases = blocks.base.data();
-  const uint8_t* const shuffles = blocks.shuffle.data();
-  const int16_t* weights = blocks.words.data();
-  NextLines next(ahead.line, kLines, ahead.bytes, count);
-  for (Index block = 0; block < count; ++block) {
+  const Index groups = blocks.count / Split;
+  NextLines next(ahead.line, kLines, ahead.bytes, groups);
+  for (Index group = 0; group < groups; ++group) {
+    backlog.advance();
     next.step();
-    const __m256i shuffle = load(shuffles + 32 * block);
-    __m256i sums[2][kLines] = {{half, half, half, half}, {zero, zero, zero, zero}};
-    Index x = bases[block];
-    for (Index step = 0; step < steps; ++step, x += 2 * Split, weights += 16 * Digits) {
-      for (int r = 0; r < kLines; ++r) {
-        const __m256i pairs = _mm256_shuffle_epi8(load_twice(in[r] + x), shuffle);
-        for (int d = 0; d < Digits; ++d) {
-          sums[d][r] =
-              _mm256_add_epi32(sums[d][r], _mm256_madd_epi16(pairs, load(weights + 16 * d)));
-          FASTPATCH_SETTLE(sums[d][r]);
-        }
-      }
-    }
-    for (int r = 0; Digits == 2 && r < kLines; ++r) {
-      sums[0][r] = _mm256_add_epi32(sums[0][r], _mm256_slli_epi32(sums[1][r], 16));
-    }
-    if constexpr (Split == 1) {
-      store_eights(sums[0], precision, out, block * per_block);
-    } else if constexpr (Split == 2) {
-      store_fours(sums[0], precision, out, block * per_block);
-    } else {
-      store_twos<Split>(sums[0], precision, out, block * per_block);
+    for (int line = 0; line < kLines; line += 4) {
+      __m256i totals[4];
+      group_sums<Digits, Split, Steps>(blocks, group * Split, half, in + line, totals);
+      store_pixels < Split<8 ? 4 / Split : 4>(totals, precision, out + line, 8 * group);
     }
   }
 }
@@ -220,8 +219,9 @@ auto horizontal_for(const Blocks& blocks) {
 }
 
 void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
-                const Ahead& ahead, Backlog&) {
-  (blocks.digits == 1 ? horizontal_for<1> : horizontal_for<2>)(blocks)(blocks, in, out, ahead);
+                const Ahead& ahead, Backlog& backlog) {
+  (blocks.digits == 1 ? horizontal_for<1> : horizontal_for<2>)(blocks)(blocks, in, out, ahead,
+                                                                       backlog);
 }
 
 template <int Digits, int Pairs>

@@ -38,17 +38,24 @@ struct Floats {
   static __m512 div(__m512 a, __m512 b) { return _mm512_div_ps(a, b); }
   static __m512 fma(__m512 a, __m512 b, __m512 c) { return _mm512_fmadd_ps(a, b, c); }
 
-  // Four perfect shuffles swap the row and column bits of every element's position.
   static FASTPATCH_INLINE void transpose(__m512* rows) {
-    const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-    const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-    for (int round = 0; round < 4; ++round) {
-      __m512 next[16];
-      for (int r = 0; r < 8; ++r) {
-        next[2 * r] = _mm512_permutex2var_ps(rows[r], low, rows[r + 8]);
-        next[2 * r + 1] = _mm512_permutex2var_ps(rows[r], high, rows[r + 8]);
-      }
-      for (int r = 0; r < 16; ++r) rows[r] = next[r];
+    __m512 quads[16];
+    for (int r = 0; r < 16; r += 4) {
+      const __m512 a = _mm512_unpacklo_ps(rows[r], rows[r + 2]);
+      const __m512 b = _mm512_unpacklo_ps(rows[r + 1], rows[r + 3]);
+      const __m512 c = _mm512_unpackhi_ps(rows[r], rows[r + 2]);
+      const __m512 d = _mm512_unpackhi_ps(rows[r + 1], rows[r + 3]);
+      quads[r] = _mm512_unpacklo_ps(a, b), quads[r + 1] = _mm512_unpackhi_ps(a, b);
+      quads[r + 2] = _mm512_unpacklo_ps(c, d), quads[r + 3] = _mm512_unpackhi_ps(c, d);
+    }
+    for (int r = 0; r < 4; ++r) {
+      const __m512 a = _mm512_shuffle_f32x4(quads[r], quads[r + 4], 0x88);
+      const __m512 b = _mm512_shuffle_f32x4(quads[r + 8], quads[r + 12], 0x88);
+      const __m512 c = _mm512_shuffle_f32x4(quads[r], quads[r + 4], 0xDD);
+      const __m512 d = _mm512_shuffle_f32x4(quads[r + 8], quads[r + 12], 0xDD);
+      rows[r] = _mm512_shuffle_f32x4(a, b, 0x88), rows[r + 8] = _mm512_shuffle_f32x4(a, b, 0xDD);
+      rows[r + 4] = _mm512_shuffle_f32x4(c, d, 0x88);
+      rows[r + 12] = _mm512_shuffle_f32x4(c, d, 0xDD);
     }
   }
 
@@ -132,85 +139,97 @@ constexpr Permutation line_order(int split) {
   const int per_block = 16 / split, per_quarter = 4 / split;
   for (int i = 0; i < 64; ++i) {
     const int line = i / 16, block = i % 16 / per_block, x = i % per_block;
-    result.from[i] = static_cast<uint8_t>(x / per_quarter * 16 +
-                                          (block * kLines + line) * per_quarter + x % per_quarter);
+    result.from[i] = static_cast<uint8_t>(x / per_quarter * 16 + (block * 4 + line) * per_quarter +
+                                          x % per_quarter);
   }
   return result;
 }
 
+// One block's sums for N lines.
+template <int Digits, int Steps, int N>
+FASTPATCH_INLINE void block_sums(const Blocks& blocks, Index block, Index split, __m512i half,
+                                 const uint8_t* const* in, __m512i* out) {
+  const Index steps = Steps ? Steps : blocks.steps, per_window = Steps ? 4 : 2;
+  const int16_t* weights = blocks.words[0] + block * steps * 32 * Digits;
+  const __m512i onwards = _mm512_set1_epi8(static_cast<char>(2 * split));
+  __m512i sums[2][N];
+  for (int r = 0; r < N; ++r) sums[0][r] = half, sums[1][r] = _mm512_setzero_si512();
+#pragma GCC unroll 2
+  for (Index first = 0; first < steps; first += per_window) {
+    const Index x = blocks.base[block] + 2 * split * first;
+    __m512i windows[N], shuffle = load(blocks.shuffle[0] + 64 * block);
+    for (int r = 0; r < N; ++r) windows[r] = load(in[r] + x);
+#pragma GCC unroll 4
+    for (int step = 0; step < per_window; ++step, weights += 32 * Digits) {
+      if (first + step == steps) break;
+      for (int r = 0; r < N; ++r) {
+        const __m512i pairs =
+            _mm512_maskz_permutexvar_epi8(0x5555555555555555, shuffle, windows[r]);
+        for (int d = 0; d < Digits; ++d)
+          sums[d][r] = _mm512_dpwssd_epi32(sums[d][r], pairs, load(weights + 32 * d));
+      }
+      shuffle = _mm512_add_epi8(shuffle, onwards);
+    }
+  }
+  for (int r = 0; r < N; ++r) {
+    out[r] =
+        Digits == 1 ? sums[0][r] : _mm512_add_epi32(sums[0][r], _mm512_slli_epi32(sums[1][r], 16));
+  }
+}
+
+// Writes the 16 totals of each of four lines as pixels.
+FASTPATCH_INLINE void store_pixels(__m512i* totals, __m512i precision, __m512i order,
+                                   uint8_t* const* out, Index x) {
+  for (int r = 0; r < 4; ++r) totals[r] = _mm512_srav_epi32(totals[r], precision);
+  const __m512i pixels = _mm512_permutexvar_epi8(order, pack(totals));
+  const __m128i lines[4] = {_mm512_castsi512_si128(pixels), _mm512_extracti32x4_epi32(pixels, 1),
+                            _mm512_extracti32x4_epi32(pixels, 2),
+                            _mm512_extracti32x4_epi32(pixels, 3)};
+  for (int r = 0; r < 4; ++r) _mm_storeu_si128(reinterpret_cast<__m128i*>(out[r] + x), lines[r]);
+}
+
 // Blocks go in groups that fill one vector with pixels, so that they share the work of packing.
 template <int Digits, int Split, int Steps>
-void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in_lines,
-                       uint8_t* const* out_lines, const Ahead& ahead, Backlog& backlog) {
+void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
+                       const Ahead& ahead, Backlog& backlog) {
   constexpr int kGroup = Split ? Split : 1;
+  // Sums wait on one another less, the more lines there are at once.
+  constexpr int kAtOnce = Digits == 1 && Split == 1 ? 12 : 4;
   static constexpr Permutation kOrder = line_order(kGroup);
-  const uint8_t* const in[kLines] = {in_lines[0], in_lines[1], in_lines[2], in_lines[3]};
-  uint8_t* const out[kLines] = {out_lines[0], out_lines[1], out_lines[2], out_lines[3]};
-  const __m512i precision = _mm512_set1_epi32(blocks.precision);
+  const __m512i precision = _mm512_set1_epi32(blocks.precision), order = load(kOrder.from);
   const __m512i evens = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 0, 0, 0, 0, 0, 0, 0, 0);
-  const Index count = blocks.count, steps = Steps ? Steps : blocks.steps,
-              split = Split ? Split : blocks.split;
-  const Index per_block = 16 / split, per_window = Steps ? 4 : 2;
-  const int32_t* const bases = blocks.base.data();
-  const uint8_t* const shuffles = blocks.shuffle.data();
-  const int16_t* weights = blocks.words.data();
+  const Index count = blocks.count, split = Split ? Split : blocks.split, per_block = 16 / split;
   // One lane of each output starts at a half, for rounding.
   const __m512i half = _mm512_maskz_set1_epi32(static_cast<__mmask16>(0xFFFF / ((1 << split) - 1)),
                                                1 << (blocks.precision - 1));
-  const __m512i zero = _mm512_setzero_si512(),
-                onwards = _mm512_set1_epi8(static_cast<char>(2 * split));
-  NextLines next(ahead.line, kLines, ahead.bytes, count);
+  NextLines next(ahead.line, kLines, ahead.bytes, count * (kLines / kAtOnce));
   for (Index group = 0; group < count; group += kGroup) {
-    if (group % 4 == 0) backlog.advance();
-    __m512i totals[kLines] = {zero, zero, zero, zero};
+    backlog.advance();
+    for (int line = 0; line < kLines; line += kAtOnce) {
+      __m512i totals[kAtOnce];
 #pragma GCC unroll 4
-    for (int member = 0; member < kGroup; ++member) {
-      const Index block = group + member;
-      if (block == count) break;
-      next.step();
-      __m512i sums[2][kLines] = {{half, half, half, half}, {zero, zero, zero, zero}};
-      for (Index first = 0; first < steps; first += per_window) {
-        const Index x = bases[block] + 2 * split * first;
-        const __m512i windows[kLines] = {load(in[0] + x), load(in[1] + x), load(in[2] + x),
-                                         load(in[3] + x)};
-        __m512i shuffle = load(shuffles + 64 * block);
-        for (int step = 0; step < per_window && first + step < steps;
-             ++step, weights += 32 * Digits) {
-          for (int r = 0; r < kLines; ++r) {
-            const __m512i pairs =
-                _mm512_maskz_permutexvar_epi8(0x5555555555555555, shuffle, windows[r]);
-            for (int d = 0; d < Digits; ++d)
-              sums[d][r] = _mm512_dpwssd_epi32(sums[d][r], pairs, load(weights + 32 * d));
+      for (int member = 0; member < kGroup; ++member) {
+        next.step();
+        __m512i sum[kAtOnce];
+        block_sums<Digits, Steps, kAtOnce>(blocks, group + member, split, half, in + line, sum);
+        if constexpr (Split == 4) {
+          totals[member] = add_pairs(add_pairs(sum[0], sum[1]), add_pairs(sum[2], sum[3]));
+        } else if constexpr (Split == 2) {
+          totals[2 * member] = add_pairs(sum[0], sum[1]);
+          totals[2 * member + 1] = add_pairs(sum[2], sum[3]);
+        } else {
+          for (int r = 0; r < kAtOnce; ++r) {
+            for (Index parts = split; parts > 1; parts /= 2) {
+              sum[r] = _mm512_permutexvar_epi32(
+                  evens, _mm512_add_epi32(sum[r], _mm512_srli_epi64(sum[r], 32)));
+            }
+            totals[r] = sum[r];
           }
-          shuffle = _mm512_add_epi8(shuffle, onwards);
         }
       }
-      __m512i* const sum = sums[0];
-      for (int r = 0; Digits == 2 && r < kLines; ++r) {
-        sum[r] = _mm512_add_epi32(sum[r], _mm512_slli_epi32(sums[1][r], 16));
+      for (int r = 0; r < kAtOnce; r += 4) {
+        store_pixels(totals + r, precision, order, out + line + r, group * per_block);
       }
-      if constexpr (Split == 4) {
-        totals[member] = add_pairs(add_pairs(sum[0], sum[1]), add_pairs(sum[2], sum[3]));
-      } else if constexpr (Split == 2) {
-        totals[2 * member] = add_pairs(sum[0], sum[1]);
-        totals[2 * member + 1] = add_pairs(sum[2], sum[3]);
-      } else {
-        for (int r = 0; r < kLines; ++r) {
-          for (Index parts = split; parts > 1; parts /= 2) {
-            sum[r] = _mm512_permutexvar_epi32(
-                evens, _mm512_add_epi32(sum[r], _mm512_srli_epi64(sum[r], 32)));
-          }
-          totals[r] = sum[r];
-        }
-      }
-    }
-    for (__m512i& total : totals) total = _mm512_srav_epi32(total, precision);
-    const __m512i pixels = _mm512_permutexvar_epi8(load(kOrder.from), pack(totals));
-    const __m128i lines[kLines] = {
-        _mm512_castsi512_si128(pixels), _mm512_extracti32x4_epi32(pixels, 1),
-        _mm512_extracti32x4_epi32(pixels, 2), _mm512_extracti32x4_epi32(pixels, 3)};
-    for (int r = 0; r < kLines; ++r) {
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(out[r] + group * per_block), lines[r]);
     }
   }
 }

@@ -9,8 +9,8 @@
 namespace fastpatch {
 
 // Streaming stores wait for memory, and the arithmetic could run meanwhile, but only if the two
-// alternate every few dozen cache lines. So the horizontal pass reports its progress here, and the
-// previous band is written piece by piece, in proportion. Only AVX-512 is quick enough to gain.
+// alternate every few dozen cache lines. So reading and resizing report their progress here, and
+// the previous band is written piece by piece, in proportion.
 class Backlog {
  public:
   using Count = std::ptrdiff_t;
@@ -19,8 +19,9 @@ class Backlog {
   Backlog() = default;
   Backlog(Write write_piece, void* owner) : write_piece_(write_piece), owner_(owner) {}
 
-  FASTPATCH_INLINE void advance() {
-    if ((done_ += kStep) >= due_) catch_up();
+  // The unit of effort is about the time that one pixel takes to read.
+  FASTPATCH_INLINE void advance(Count effort = kStep) {
+    if ((done_ += effort) >= due_) catch_up();
   }
 
   // Spreads the pieces over as much effort as has been reported since the last time.
@@ -35,7 +36,7 @@ class Backlog {
   }
 
  private:
-  static constexpr Count kNever = PTRDIFF_MAX, kStep = 256;  // effort is in fractions of a step
+  static constexpr Count kNever = PTRDIFF_MAX, kStep = 256;
 
   FASTPATCH_OUT_OF_LINE void catch_up() {
     for (; pieces_ > 0 && due_ <= done_; --pieces_, due_ += effort_per_piece_) write_piece_(owner_);

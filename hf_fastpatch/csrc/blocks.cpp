@@ -45,6 +45,7 @@ Blocks shape_blocks(const Taps& taps, const std::vector<Span>& spans, BlockShape
   Index most = 1;
   for (const Span& span : spans) most = std::max(most, span.count);
   const Index stride = 2 * blocks.split;
+  while (blocks.base.size() % blocks.split) blocks.base.push_back(blocks.base.back());
   blocks.count = static_cast<Index>(blocks.base.size());
   blocks.steps = (most + stride - 1) / stride;
   blocks.reach = *std::max_element(blocks.base.begin(), blocks.base.end()) +
@@ -65,13 +66,14 @@ Blocks arrange_blocks(const Taps& taps, BlockShape shape) {
   Blocks blocks = shape_blocks(taps, spans, shape);
   const int digits = blocks.digits = weights_within(taps, INT16_MIN, INT16_MAX) ? 1 : 2;
   const int split = blocks.split, per_digit = 2 * shape.lanes;
-  blocks.shuffle.assign(blocks.count * 4 * shape.lanes, 0x80);  // 0x80 selects a word's high zero
-  blocks.words.resize(blocks.count * blocks.steps * digits * per_digit);
+  blocks.shuffle = {1, blocks.count * 4 * shape.lanes};
+  std::fill_n(blocks.shuffle[0], blocks.count * 4 * shape.lanes, 0x80);  // a word's high zero
+  blocks.words = {1, blocks.count * blocks.steps * digits * per_digit};
   Index block = 0;
   int lane = 0;
   for (const Span& span : spans) {
-    uint8_t* const shuffle = &blocks.shuffle[4 * (block * shape.lanes + lane)];
-    int16_t* words = &blocks.words[block * blocks.steps * digits * per_digit + 2 * lane];
+    uint8_t* const shuffle = &blocks.shuffle[0][4 * (block * shape.lanes + lane)];
+    int16_t* words = &blocks.words[0][block * blocks.steps * digits * per_digit + 2 * lane];
     const Index offset = span.start - blocks.base[block];
     for (int k = 0; k < 2 * split; ++k) shuffle[2 * k] = static_cast<uint8_t>(offset + k);
     for (Index tap = 0, k = 0; tap < span.count; ++tap) {

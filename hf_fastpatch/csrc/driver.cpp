@@ -52,20 +52,25 @@ class Bands {
         block_(job.patch * job.merge),
         area_(job.patch * job.patch),
         patch_bytes_(3 * job.temporal * area_ * bytes_of(job.element)),
+        patches_(job.merge * job.canvas_width / job.patch),
         element_bytes_(bytes_of(job.element)),
-        band_((resizes_across(job) ? 2 : 1) * 3 * frames_ * block_, job.canvas_width),
         patch_(3, frames_ * area_),
         planes_(3, job.channels_last ? area_ * element_bytes_ : 0),
         sources_(frames_),
         next_sources_(frames_),
         writer_(kernels_, job.streaming, patch_bytes_, job.out,
-                patch_bytes_ * (job.stop_band - job.first_band) * job.merge *
-                    (job.canvas_width / job.patch)),
+                patch_bytes_ * patches_ * (job.stop_band - job.first_band)),
         finishers_{finisher(0), finisher(1), finisher(2)} {
     streams_planes_ = job.streaming && kernels_.stream && job.element == Element::f32 &&
                       !job.channels_last && area_ % 4 == 0 &&
                       reinterpret_cast<uintptr_t>(job.out) % 16 == 0;
-    overlaps_ = streams_planes_ && resizes_across(job) && finishers_[0].has_formula();
+    streams_squares_ =
+        streams_planes_ && job.patch % 16 == 0 && reinterpret_cast<uintptr_t>(job.out) % 64 == 0 &&
+        std::all_of(finishers_, finishers_ + 3,
+                    [](const Finisher& finisher) { return finisher.streams_squares(); });
+    overlaps_ =
+        kSize == 1 && (job.element == Element::u8 ? job.streaming && kernels_.stream
+                                                  : streams_planes_ && finishers_[0].has_formula());
     for (const Frame& frame : job.frames) resizers_.emplace_back(job.resize, frame, backlog_);
   }
 
@@ -78,7 +83,8 @@ class Bands {
       sources_.swap(next_sources_);
       plan_prefetch(band + 1);
       at_ = {};
-      backlog_.add((streams_planes_ ? 3 : 1) * job_.merge * job_.canvas_width / job_.patch);
+      if (streams_squares_) at_.out = writer_.claim(patches_ * patch_bytes_);
+      backlog_.add(patches_ * (streams_squares_ ? 3 * frames_ : streams_planes_ ? 3 : 1));
       if (!overlaps_) backlog_.finish();
     }
     backlog_.finish();
@@ -87,17 +93,15 @@ class Bands {
 
  private:
   static constexpr Index kSize = sizeof(T), kMostPrefetched = 256 << 10;
+  // How far prefetching leads, where the next band is read while this one is written.
+  static constexpr Index kRowsAhead = 6;
 
-  // The next piece of the band: a patch, or one channel of a patch that is streamed.
+  // The next piece of the band: a patch or, where it is streamed, one channel or plane of it.
   struct Cursor {
-    Index block_left, y, x;
+    Index block_left, y, x, frame;
     int channel;
     uint8_t* out;
   };
-
-  static bool resizes_across(const BandJob& job) {
-    return kSize == 1 && job.resize.horizontal && !job.resize.horizontal->identity;
-  }
 
   Finisher finisher(int c) const { return {kernels_, job_, kSize == 4, c, area_}; }
 
@@ -121,6 +125,7 @@ class Bands {
   }
 
   void fill(Index band, Index f) {
+    if (!band_.stride()) band_ = {(overlaps_ ? 2 : 1) * 3 * frames_ * block_, job_.canvas_width};
     const Index slot = overlaps_ && band % 2 ? frames_ + f : f;
     const auto line = [&](int c, Index y) { return band_[(3 * slot + c) * block_ + y]; };
     const Index height = job_.resize.height(job_.frames[0]);
@@ -130,6 +135,7 @@ class Bands {
       const Index filled = band * block_ + y < height ? width : 0;
       if (filled) resizers_[f].write_row(band * block_ + y, planes);
       for (T* plane : planes) std::fill(plane + filled, plane + job_.canvas_width, T{});
+      backlog_.advance(width);
     }
     next_sources_[f] = {{line(0, 0), line(1, 0), line(2, 0)}, band_.stride(), false};
   }
@@ -144,20 +150,24 @@ class Bands {
         (resize.horizontal && !resize.horizontal->identity)) {
       return;
     }
-    const Index first = resize.vertical ? resize.vertical->taps.start[top] : top;
-    const Index bytes = resizers_[0].reader().ahead(first, 1, 0).bytes;
-    const Index rows = std::min(block_, kMostPrefetched / (3 * frames_ * bytes + 1) + 1);
+    const Index first =
+        (resize.vertical ? resize.vertical->taps.start[top] : top) + (overlaps_ ? kRowsAhead : 0);
+    const Index bytes = resizers_[0].reader().ahead(first, 1).bytes;
+    const Index rows =
+        overlaps_ ? block_ : std::min(block_, kMostPrefetched / (3 * frames_ * bytes + 1) + 1);
     next_rows_.clear();
     for (const auto& resizer : resizers_) {
       for (Index y = first; y < first + rows; ++y) {
-        for (int c = 0; c < 3; ++c) next_rows_.push_back(resizer.reader().ahead(y, 1, c).line[0]);
+        const Ahead ahead = resizer.reader().ahead(y, 1);
+        next_rows_.insert(next_rows_.end(), ahead.line, ahead.line + ahead.count);
       }
     }
     next_.emplace(next_rows_.data(), static_cast<Index>(next_rows_.size()), bytes,
-                  3 * job_.merge * job_.canvas_width / job_.patch);
+                  patches_ * (streams_squares_ ? 3 * frames_ : 3));
   }
 
   void write_piece() {
+    if (streams_squares_) return stream_square();
     if (!streams_planes_) {
       write_patch(at_.y, at_.block_left + at_.x);
     } else {
@@ -181,6 +191,41 @@ class Bands {
       finishers_[c].stream(patch_[c] + f * area_, area_, copies, at_.out);
       at_.out += copies * area_ * element_bytes_;
     }
+  }
+
+  // Where a patch's rows fill cache lines, they need no gathering. Pieces then go along a strip of
+  // one plane, because memory is quickest to read as a single run.
+  void stream_square() {
+    const Index f = at_.frame, x = at_.block_left + at_.x;
+    const Index patch = ((at_.block_left + at_.y) * job_.merge + at_.x) / job_.patch;
+    const Planes& source = sources_[f];
+    if (next_) next_->step();
+    finishers_[at_.channel].stream(
+        source.first[at_.channel] + at_.y * source.stride + x,
+        {job_.patch, source.stride, f + 1 < frames_ ? 1 : job_.temporal - f,
+         at_.out + patch * patch_bytes_ + 4 * (at_.channel * job_.temporal + f) * area_,
+         source.borrowed ? in_next_strip(x * job_.patch) : 0});
+    if ((at_.x += job_.patch) < block_) return;
+    at_.x = 0;
+    if ((at_.block_left += block_) < job_.canvas_width) return;
+    at_.block_left = 0;
+    to_next_strip(at_);
+  }
+
+  void to_next_strip(Cursor& cursor) const {
+    if (++cursor.frame < frames_) return;
+    cursor.frame = 0;
+    if (++cursor.channel < 3) return;
+    cursor.channel = 0, cursor.y += job_.patch;
+  }
+
+  uintptr_t in_next_strip(Index element) const {
+    Cursor next = at_;
+    to_next_strip(next);
+    const Planes& source = sources_[next.frame];
+    const Index y = next.y + element / job_.canvas_width, x = element % job_.canvas_width;
+    return reinterpret_cast<uintptr_t>(source.first[next.channel]) +
+           (y * source.stride + x) * kSize;
   }
 
   void gather_frames(int c, Index y, Index x, T* out) const {
@@ -230,6 +275,7 @@ class Bands {
   const BandJob& job_;
   const Kernels& kernels_;
   const Index frames_, block_, area_, patch_bytes_;
+  const Index patches_;  // in a band
   const int element_bytes_;
   Lines<T> band_, patch_;
   Lines<uint8_t> planes_;
@@ -238,7 +284,7 @@ class Bands {
   std::optional<NextLines> next_;
   Writer writer_;
   const Finisher finishers_[3];
-  bool streams_planes_, overlaps_;
+  bool streams_planes_, streams_squares_, overlaps_;
   Cursor at_{};
   Backlog backlog_{[](void* self) { static_cast<Bands*>(self)->write_piece(); }, this};
   std::vector<Resizer<In, T>> resizers_;

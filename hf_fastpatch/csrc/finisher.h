@@ -72,6 +72,14 @@ class Finisher {
     }
   }
 
+  bool streams_squares() const { return floats_ || formula_; }
+  void stream(const float* in, const Square& square) const {
+    kernels_.finish_square(in, affine_, square);
+  }
+  void stream(const uint8_t* in, const Square& square) const {
+    kernels_.evaluate_square(in, *formula_, square);
+  }
+
  private:
   void read_table(const uint8_t* elements) {
     if (element_ == Element::f32 && kernels_.evaluate) formula_ = formula_for(kernels_, elements);

@@ -224,11 +224,12 @@ void float_horizontal(const Taps& taps, const In* const* in, const FloatPass& pa
   uintptr_t lines[3 * kLanes];
   for (int i = 0; i < 3 * kLanes; ++i) {
     const int c = i / kLanes + kTogether, r = i % kLanes;
-    lines[i] = c < 3 ? reinterpret_cast<uintptr_t>(in[3 * r + c]) : pass.ahead[c - 3].line[r];
+    lines[i] =
+        c < 3 ? reinterpret_cast<uintptr_t>(in[3 * r + c]) : pass.ahead.line[(c - 3) * kLanes + r];
   }
   const Index steps =
       3 / kTogether * taps.outputs + 3 * taps.inputs / (sizeof(In) == 4 ? kLanes : 16);
-  NextLines next(lines, 3 * kLanes, pass.ahead->bytes, steps);
+  NextLines next(lines, 3 * kLanes, pass.ahead.bytes, steps);
   for (int c = 0; c < 3; c += kTogether)
     resize_channels<kTogether>(taps, in + c, pass.out + c, pass, next);
 }
@@ -258,6 +259,35 @@ FASTPATCH_INLINE void write_floats(const Make make, Index n, uint8_t* bytes, boo
   for (Index i = 0; i < n; i += kLanes) Floats::store(out + i, make(i));
 }
 
+template <class Floats, class Make>
+FASTPATCH_INLINE void stream_square(const Make make, const Square square) {
+  if constexpr (Floats::kStreams) {
+    constexpr int kCount = 16 / kLanes;
+    const Index area = square.side * square.side;
+    float* out = reinterpret_cast<float*>(square.out);
+    uintptr_t ahead = square.ahead;
+    const auto stream_line = [&](Index from, Index copies) {
+      if (ahead) prefetch(ahead), ahead += 16 * sizeof(*make.in);
+      FloatVector line[kCount];
+      for (int j = 0; j < kCount; ++j) line[j] = make(from + j * kLanes);
+      for (Index copy = 0; copy < copies; ++copy) {
+        for (int j = 0; j < kCount; ++j) Floats::stream(out + copy * area + j * kLanes, line[j]);
+      }
+      out += 16;
+    };
+    if (square.side == 16 && square.copies == 2) {
+      for (Index y = 0; y < 16; ++y) stream_line(y * square.stride, 2);
+    } else if (square.side == 16 && square.copies == 1) {
+      for (Index y = 0; y < 16; ++y) stream_line(y * square.stride, 1);
+    } else {
+      for (Index y = 0; y < square.side; ++y) {
+        for (Index x = 0; x < square.side; x += 16)
+          stream_line(y * square.stride + x, square.copies);
+      }
+    }
+  }
+}
+
 struct Finished {
   const float* in;
   FloatVector scale, mean, deviation;
@@ -280,6 +310,12 @@ void float_finish(const float* in, Index n, const Affine& affine, Element elemen
   }
 }
 
+void finish_square(const float* in, const Affine& affine, const Square& square) {
+  stream_square<Floats>(Finished{in, Floats::all(affine.scale), Floats::all(affine.mean),
+                                 Floats::all(affine.deviation)},
+                        square);
+}
+
 struct Evaluated {
   const uint8_t* in;
   FloatVector mean, high, low;
@@ -293,6 +329,12 @@ void evaluate(const uint8_t* in, Index n, const Formula& formula, uint8_t* out, 
   write_floats<Floats>(
       Evaluated{in, Floats::all(formula.mean), Floats::all(formula.high), Floats::all(formula.low)},
       n, out, streaming);
+}
+
+void evaluate_square(const uint8_t* in, const Formula& formula, const Square& square) {
+  stream_square<Floats>(
+      Evaluated{in, Floats::all(formula.mean), Floats::all(formula.high), Floats::all(formula.low)},
+      square);
 }
 
 struct Loaded {
@@ -323,5 +365,7 @@ Kernels generic_kernels(const char* name) {
   kernels.float_finish = float_finish;
   kernels.stream = Floats::kStreams ? stream : nullptr;
   kernels.evaluate = kLanes > 1 ? evaluate : nullptr;
+  kernels.evaluate_square = Floats::kStreams ? evaluate_square : nullptr;
+  kernels.finish_square = Floats::kStreams ? finish_square : nullptr;
   return kernels;
 }

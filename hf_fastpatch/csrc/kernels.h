@@ -1,20 +1,16 @@
 // The inner loops that an instruction set provides, and the tap tables that they read.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <vector>
 
 #include "backlog.h"
+#include "scratch.h"
 
 namespace fastpatch {
 
-using Index = std::ptrdiff_t;
-
-// Kernels work in whole vectors, so they may touch this many bytes past the end of a scratch line.
-constexpr Index kSlack = 256;
-// Lines that one integer horizontal call resizes, sharing each load of the weights.
-constexpr int kLines = 4;
+// Rows that one integer horizontal call resizes. Their lines share each load of the weights.
+constexpr int kRows = 4, kLines = 3 * kRows;
 constexpr int kMaxFloatLanes = 16;
 // Outputs per transposed tile of the float horizontal pass; keeps the tile in L1.
 constexpr Index kFloatTile = 32;
@@ -47,13 +43,14 @@ struct BlockShape {
 // each step, every lane picks two neighbouring bytes out of a loaded window. `split` lanes share
 // an output, which keeps a block's bytes inside the window however strong the downscale.
 struct Blocks {
-  Index count = 0, steps = 0;
+  Index count = 0;  // a multiple of `split`
+  Index steps = 0;
   Index reach = 0;   // bytes that may be read from the start of a line
   Index spread = 0;  // the furthest that an output starts from its block's base
   int split = 1, digits = 1, precision = 0;
   std::vector<int32_t> base;
-  std::vector<uint8_t> shuffle;  // [block][byte]
-  std::vector<int16_t> words;    // [block][step][digit][word]: weights in base 65536
+  Lines<uint8_t> shuffle;  // one line: [block][byte]
+  Lines<int16_t> words;    // one line: [block][step][digit][word], weights in base 65536
 };
 
 Blocks arrange_blocks(const Taps& taps, BlockShape shape);
@@ -76,8 +73,8 @@ inline int16_t high_word(int32_t weight) {
 
 // Memory that the next call will read, to be prefetched between this call's blocks.
 struct Ahead {
-  uintptr_t line[kMaxFloatLanes];
-  Index bytes;
+  uintptr_t line[3 * kMaxFloatLanes];
+  Index count, bytes;
 };
 
 // A byte as a float: x * factor / divisor, each step rounded to float32.
@@ -89,7 +86,7 @@ struct FloatPass {
   float* const* out;
   float* tile;
   Widening widening;
-  const Ahead* ahead;  // one for each channel
+  const Ahead& ahead;
 };
 
 // One channel's output for each byte value, both as elements and as one table per byte of them.
@@ -108,6 +105,14 @@ struct Affine {
   float scale, mean, deviation;
 };
 
+// A patch's plane, whose rows are whole cache lines of float32 in the output.
+struct Square {
+  Index side, stride;
+  Index copies;  // how many times in a row it is written
+  uint8_t* out;
+  uintptr_t ahead;  // if not 0, as much memory from here on is prefetched as is read
+};
+
 // Loops that only move elements of one size.
 struct Moves {
   void (*reverse)(void* line, Index n);
@@ -122,6 +127,7 @@ struct Kernels {
   Blocks (*arrange)(const Taps&);
   // Splits n pixels of 3 or 4 bytes into three planes. Reads nothing past the last third byte.
   void (*deinterleave)(const uint8_t* pixels, int pixel_bytes, Index n, uint8_t* const* planes);
+  // Resizes kLines lines.
   void (*horizontal)(const Taps&, const Blocks&, const uint8_t* const* in, uint8_t* const* out,
                      const Ahead&, Backlog&);
   void (*vertical)(const Column&, Index n, uint8_t* out);
@@ -148,6 +154,9 @@ struct Kernels {
                        bool streaming);
   // Stands in for a look-up of float32, and is null where that is no gain.
   void (*evaluate)(const uint8_t* in, Index n, const Formula&, uint8_t* out, bool streaming);
+  // These two stream a plane from where it lies. They are null where `stream` is.
+  void (*evaluate_square)(const uint8_t* in, const Formula&, const Square&);
+  void (*finish_square)(const float* in, const Affine&, const Square&);
 
   const Moves& moves_of(Index element_bytes) const { return moves[element_bytes / 2]; }
 };

@@ -81,18 +81,18 @@ uint8x16_t to_pixels(const int32x4_t* sums, int precision) {
 Blocks arrange(const Taps& taps) { return arrange_blocks(taps, {4, 16, 1}); }
 
 template <int Digits>
-void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out) {
+void four_lines(const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out) {
   const Index steps = blocks.steps, split = blocks.split, per_block = 4 / split;
-  const int16_t* weights = blocks.words.data();
+  const int16_t* weights = blocks.words[0];
   for (Index block = 0; block < blocks.count; ++block) {
-    const uint8x16_t shuffle = vld1q_u8(&blocks.shuffle[16 * block]);
-    int32x4_t low[Digits][kLines], high[Digits][kLines];
+    const uint8x16_t shuffle = vld1q_u8(blocks.shuffle[0] + 16 * block);
+    int32x4_t low[Digits][4], high[Digits][4];
     for (int d = 0; d < Digits; ++d) {
-      for (int r = 0; r < kLines; ++r) low[d][r] = high[d][r] = vdupq_n_s32(0);
+      for (int r = 0; r < 4; ++r) low[d][r] = high[d][r] = vdupq_n_s32(0);
     }
     Index x = blocks.base[block];
     for (Index step = 0; step < steps; ++step, x += 2 * split, weights += 8 * Digits) {
-      for (int r = 0; r < kLines; ++r) {
+      for (int r = 0; r < 4; ++r) {
         const int16x8_t words = vreinterpretq_s16_u8(vqtbl1q_u8(vld1q_u8(in[r] + x), shuffle));
         for (int d = 0; d < Digits; ++d) {
           const int16x8_t weight = vld1q_s16(weights + 8 * d);
@@ -101,8 +101,8 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* 
         }
       }
     }
-    int32x4_t totals[kLines];
-    for (int r = 0; r < kLines; ++r) {
+    int32x4_t totals[4];
+    for (int r = 0; r < 4; ++r) {
       totals[r] = vpaddq_s32(low[0][r], high[0][r]);
       if constexpr (Digits == 2) {
         totals[r] = vaddq_s32(totals[r], vshlq_n_s32(vpaddq_s32(low[1][r], high[1][r]), 16));
@@ -111,13 +111,15 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* 
     }
     uint8_t pixels[16];
     vst1q_u8(pixels, to_pixels(totals, blocks.precision));
-    for (int r = 0; r < kLines; ++r) std::memcpy(out[r] + block * per_block, pixels + 4 * r, 4);
+    for (int r = 0; r < 4; ++r) std::memcpy(out[r] + block * per_block, pixels + 4 * r, 4);
   }
 }
 
 void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
                 const Ahead&, Backlog&) {
-  (blocks.digits == 1 ? horizontal_blocks<1> : horizontal_blocks<2>)(blocks, in, out);
+  for (int r = 0; r < kLines; r += 4) {
+    (blocks.digits == 1 ? four_lines<1> : four_lines<2>)(blocks, in + r, out + r);
+  }
 }
 
 template <int Digits>

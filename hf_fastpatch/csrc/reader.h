@@ -59,17 +59,22 @@ class Reader {
     return true;
   }
 
-  // One channel's share of the memory of `count` rows from y on.
-  Ahead ahead(Index y, int count, int c) const {
+  // The memory of `rows` rows from y on, as three lines for each, in the order of their addresses.
+  Ahead ahead(Index y, int rows) const {
     const Part& part = part_at(y);
     const Index step = std::abs(part.pixel_stride);
     const bool planar = step == kSize, packed = step == 3 * kSize || step == 4 * kSize;
     Ahead ahead;
+    ahead.count = 3 * rows;
     ahead.bytes = turned_ ? 0 : planar ? part.width * kSize : packed ? part.width * step / 3 : 0;
-    const uintptr_t first = reinterpret_cast<uintptr_t>(part.data) +
-                            std::min<Index>(0, part.width * part.pixel_stride) +
-                            c * (planar ? part.channel_stride : ahead.bytes);
-    for (int r = 0; r < count; ++r) ahead.line[r] = first + (y + r - part.top) * part.row_stride;
+    uintptr_t row = reinterpret_cast<uintptr_t>(part.data) + (y - part.top) * part.row_stride +
+                    std::min<Index>(0, part.width * part.pixel_stride);
+    for (int r = 0; r < rows; ++r, row += part.row_stride) {
+      for (int c = 0; c < 3; ++c) {
+        ahead.line[planar ? c * rows + r : 3 * r + c] =
+            row + c * (planar ? part.channel_stride : ahead.bytes);
+      }
+    }
     return ahead;
   }
 

@@ -51,7 +51,7 @@ class Passes {
         horizontal_(*resize.horizontal),
         vertical_(*resize.vertical),
         widening_(resize.widening()),
-        group_(kFloat ? kernels_.float_lanes : kLines),
+        group_(kFloat ? kernels_.float_lanes : kRows),
         reach_(kFloat ? horizontal_.taps.inputs + kTurnBytes / Index{sizeof(In)}
                       : horizontal_.blocks.reach),
         ring_rows_(vertical_.taps.width + group_),
@@ -78,7 +78,10 @@ class Passes {
       }
     } else {
       const Column column = column_at(y);
-      for (int c = 0; c < 3; ++c, next_channel(count)) kernels_.vertical(column, width, planes[c]);
+      for (int c = 0; c < 3; ++c, next_channel(count)) {
+        kernels_.vertical(column, width, planes[c]);
+        backlog_.advance(width * column.pairs / 2);
+      }
     }
   }
 
@@ -127,23 +130,19 @@ class Passes {
       const Index y = std::min(next_ + r, last);
       In* const staged[3] = {staged_[3 * r], staged_[3 * r + 1], staged_[3 * r + 2]};
       for (int c = 0; c < 3; ++c) in[3 * r + c] = staged[c], out[3 * r + c] = ring_[3 * slot + c];
-      if (!reader.find_in_place(y, last, reach_, in + 3 * r)) reader.read(y, staged);
+      if (!reader.find_in_place(y, last, reach_, in + 3 * r)) {
+        reader.read(y, staged);
+        backlog_.advance(horizontal_.taps.inputs);
+      }
     }
     next_ += group_;
-    const Ahead ahead[3] = {reader.ahead(next_, group_, 0), reader.ahead(next_, group_, 1),
-                            reader.ahead(next_, group_, 2)};
+    const Ahead ahead = reader.ahead(next_, group_);
     if constexpr (sizeof(In) == 4) {
       kernels_.float_horizontal(horizontal_.taps, in, {out, tile_[0], widening_, ahead});
     } else if constexpr (kFloat) {
       kernels_.widening_horizontal(horizontal_.taps, in, {out, tile_[0], widening_, ahead});
     } else {
-      for (int c = 0; c < 3; ++c) {
-        const T* lines[kLines];
-        T* resized[kLines];
-        for (int r = 0; r < kLines; ++r) lines[r] = in[3 * r + c], resized[r] = out[3 * r + c];
-        kernels_.horizontal(horizontal_.taps, horizontal_.blocks, lines, resized, ahead[c],
-                            backlog_);
-      }
+      kernels_.horizontal(horizontal_.taps, horizontal_.blocks, in, out, ahead, backlog_);
     }
   }
 

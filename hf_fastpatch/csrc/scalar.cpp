@@ -76,18 +76,21 @@ void deinterleave(const uint8_t* pixels, int pixel_bytes, Index n, uint8_t* cons
   deinterleave_tail(pixels, pixel_bytes, 0, n, planes);
 }
 
-void horizontal(const Taps& taps, const Blocks&, const uint8_t* const* in, uint8_t* const* out,
-                const Ahead&, Backlog&) {
+void four_lines(const Taps& taps, const uint8_t* const* in, uint8_t* const* out) {
   for (Index i = 0; i < taps.outputs; ++i) {
     const int32_t* weights = &taps.weight[i * taps.width];
     const Index start = taps.start[i], count = taps.count[i];
-    uint32_t sums[kLines] = {};
+    uint32_t sums[4] = {};
     for (Index k = 0; k < count; ++k) {
-      for (int r = 0; r < kLines; ++r)
-        sums[r] += static_cast<uint32_t>(weights[k]) * in[r][start + k];
+      for (int r = 0; r < 4; ++r) sums[r] += static_cast<uint32_t>(weights[k]) * in[r][start + k];
     }
-    for (int r = 0; r < kLines; ++r) out[r][i] = to_pixel(sums[r], taps.precision);
+    for (int r = 0; r < 4; ++r) out[r][i] = to_pixel(sums[r], taps.precision);
   }
+}
+
+void horizontal(const Taps& taps, const Blocks&, const uint8_t* const* in, uint8_t* const* out,
+                const Ahead&, Backlog&) {
+  for (int r = 0; r < kLines; r += 4) four_lines(taps, in + r, out + r);
 }
 
 void vertical(const Column& column, Index n, uint8_t* out) {

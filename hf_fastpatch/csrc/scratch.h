@@ -1,15 +1,21 @@
 // Cache-line-aligned working memory.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <memory>
 
-#include "kernels.h"
-
 namespace fastpatch {
+
+using Index = std::ptrdiff_t;
+
+// Kernels work in whole vectors, so they may touch this many bytes past the end of a scratch line.
+constexpr Index kSlack = 256;
 
 template <class T>
 class Lines {
  public:
+  Lines() = default;
   // Lines start an odd number of cache lines apart, so that they spread over the cache's sets.
   Lines(Index count, Index length)
       : stride_(((length * kSize + kSlack + 63) / 64 | 1) * 64 / kSize),
@@ -21,9 +27,9 @@ class Lines {
 
  private:
   static constexpr Index kSize = sizeof(T);
-  Index stride_;
+  Index stride_ = 0;
   std::unique_ptr<T[]> memory_;
-  T* first_;
+  T* first_ = nullptr;
 };
 
 }  // namespace fastpatch
