@@ -133,7 +133,16 @@ class ValueJob(Job):
         if not self.floats:
             self.values = self.table(itemsize)[: self.near(768 * itemsize)]
         self.out_bytes = self.near(count * itemsize)
-        self.out_offset, self.streaming = self.near(4 * pick(0, 16)), pick(0, 1) == 1
+        self.out_offset, self.streaming = self.near(4 * pick(0, 16)), pick(0, 3) > 0
+        if pick(0, 1):  # whole cache lines, or vectors, have loops of their own
+            self.out_offset = choose([0, 0, 0, 16, 32, 48])
+
+    def memory(self) -> Array:
+        """It starts at a cache line, and ends in bytes that have to stay as they are."""
+        size = self.out_offset + self.out_bytes
+        whole = np.full(size + 128, 7, np.uint8)
+        start = -whole.ctypes.data % 64
+        return whole[start : start + size + 64]
 
     def table(self, itemsize: int) -> Array:
         """Arbitrary bytes, or a normalisation such as a processor makes."""
@@ -166,7 +175,7 @@ class BandJob(ValueJob):
         self.make_output((bands - first) * 3 * temporal * block * self.canvas[1])
 
     def run(self, isa: str) -> bytes:
-        memory = np.full(self.out_offset + self.out_bytes, 7, np.uint8)
+        memory = self.memory()
         _core.write_bands(
             self.frames,
             self.resize(isa),
@@ -175,7 +184,7 @@ class BandJob(ValueJob):
             self.bands,
             self.element,
             self.values,
-            memory[self.out_offset :],
+            memory[self.out_offset : -64],
             self.streaming,
         )
         return memory.tobytes()
@@ -188,7 +197,7 @@ class BandJob(ValueJob):
             canvas[:, : pixels.shape[1], : pixels.shape[2]] = pixels
             canvases.append(reference.finished(canvas, self.element, self.values))
         bands = reference.bands(canvases, *self.layout)[slice(*self.bands)]
-        return b"\7" * self.out_offset + bands.tobytes()
+        return b"\7" * self.out_offset + bands.tobytes() + b"\7" * 64
 
 
 class PlaneJob(ValueJob):
@@ -208,8 +217,8 @@ class PlaneJob(ValueJob):
         self.make_output(3 * canvas[0] * canvas[1])
 
     def run(self, isa: str) -> bytes:
-        memory = np.full(self.out_offset + self.out_bytes, 7, np.uint8)
-        output = self.element, self.values, memory[self.out_offset :], self.streaming
+        memory = self.memory()
+        output = self.element, self.values, memory[self.out_offset : -64], self.streaming
         _core.write_planes(self.frames[0], self.resize(isa), self.canvas, self.rows, *output)
         return memory.tobytes()
 
@@ -220,7 +229,7 @@ class PlaneJob(ValueJob):
         planes[:, : values.shape[1], : values.shape[2]] = values
         untouched = planes.view(np.uint8)
         untouched[:, : self.rows[0]] = untouched[:, self.rows[1] :] = 7
-        return b"\7" * self.out_offset + planes.tobytes()
+        return b"\7" * self.out_offset + planes.tobytes() + b"\7" * 64
 
 
 class RowJob(Job):

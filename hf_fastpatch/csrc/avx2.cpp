@@ -41,6 +41,11 @@ struct Floats {
   static void stream_first(float* out, __m256 v, Index) {
     _mm_stream_ps(out, _mm256_castps256_ps128(v));
   }
+  static __m256 load_rows(const uint8_t* in, Index stride) {
+    return _mm256_castsi256_ps(load_halves(in, in + stride));
+  }
+  // The last four floats of `a`, and then the first of `b`.
+  static __m256 straddle(__m256 a, __m256 b) { return _mm256_permute2f128_ps(a, b, 0x21); }
   static __m256 byte_of(__m256 v, int k) {
     const __m256i shifted = _mm256_srli_epi32(_mm256_castps_si256(v), 8 * k);
     return _mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(255)));
@@ -176,10 +181,9 @@ FASTPATCH_INLINE void store_pixels(__m256i* totals, __m256i precision, uint8_t* 
   __m128i pairs[2] = {_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)};
   if (Run == 2) pairs[0] = _mm_unpacklo_epi16(a, b), pairs[1] = _mm_unpackhi_epi16(a, b);
   if (Run == 1) pairs[0] = _mm_unpacklo_epi8(a, b), pairs[1] = _mm_unpackhi_epi8(a, b);
-  for (int r = 0; r < 4; ++r) {
-    const int64_t line =
-        r % 2 ? _mm_extract_epi64(pairs[r / 2], 1) : _mm_cvtsi128_si64(pairs[r / 2]);
-    std::memcpy(out[r] + x, &line, 8);
+  for (int r = 0; r < 4; r += 2) {
+    _mm_storel_epi64(reinterpret_cast<__m128i*>(out[r] + x), pairs[r / 2]);
+    _mm_storeh_pi(reinterpret_cast<__m64*>(out[r + 1] + x), _mm_castsi128_ps(pairs[r / 2]));
   }
 }
 

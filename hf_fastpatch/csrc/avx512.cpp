@@ -27,6 +27,19 @@ struct Floats {
     if (n > 4) _mm_stream_ps(out + 4, _mm512_extractf32x4_ps(v, 1));
     if (n > 8) _mm_stream_ps(out + 8, _mm512_extractf32x4_ps(v, 2));
   }
+  static __m512 load_rows(const uint8_t* in, Index stride) {
+    const auto* const first = reinterpret_cast<const __m128i*>(in);
+    __m512i rows = _mm512_broadcast_i32x4(_mm_loadu_si128(first));
+    for (int r = 1; r < 4; ++r) {
+      const __m128i row = _mm_loadu_si128(reinterpret_cast<const __m128i*>(in + r * stride));
+      rows = _mm512_mask_broadcast_i32x4(rows, static_cast<__mmask16>(15 << 4 * r), row);
+    }
+    return _mm512_castsi512_ps(rows);
+  }
+  static __m512 straddle(__m512 a, __m512 b) {
+    return _mm512_castsi512_ps(
+        _mm512_alignr_epi32(_mm512_castps_si512(b), _mm512_castps_si512(a), 12));
+  }
   static __m512 byte_of(__m512 v, int k) {
     const __m512i shifted = _mm512_srli_epi32(_mm512_castps_si512(v), 8 * k);
     return _mm512_cvtepi32_ps(_mm512_and_si512(shifted, _mm512_set1_epi32(255)));

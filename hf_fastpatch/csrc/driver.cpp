@@ -64,13 +64,13 @@ class Bands {
     streams_planes_ = job.streaming && kernels_.stream && job.element == Element::f32 &&
                       !job.channels_last && area_ % 4 == 0 &&
                       reinterpret_cast<uintptr_t>(job.out) % 16 == 0;
-    streams_squares_ =
-        streams_planes_ && job.patch % 16 == 0 && reinterpret_cast<uintptr_t>(job.out) % 64 == 0 &&
-        std::all_of(finishers_, finishers_ + 3,
-                    [](const Finisher& finisher) { return finisher.streams_squares(); });
+    streams_squares_ = job.streaming && kernels_.stream && !job.channels_last &&
+                       job.patch == kSquare && reinterpret_cast<uintptr_t>(job.out) % 64 == 0 &&
+                       std::all_of(finishers_, finishers_ + 3, [](const Finisher& finisher) {
+                         return finisher.streams_squares();
+                       });
     overlaps_ =
-        kSize == 1 && (job.element == Element::u8 ? job.streaming && kernels_.stream
-                                                  : streams_planes_ && finishers_[0].has_formula());
+        kSize == 1 && (streams_squares_ || (streams_planes_ && finishers_[0].has_formula()));
     for (const Frame& frame : job.frames) resizers_.emplace_back(job.resize, frame, backlog_);
   }
 
@@ -84,7 +84,7 @@ class Bands {
       plan_prefetch(band + 1);
       at_ = {};
       if (streams_squares_) at_.out = writer_.claim(patches_ * patch_bytes_);
-      backlog_.add(patches_ * (streams_squares_ ? 3 * frames_ : streams_planes_ ? 3 : 1));
+      backlog_.add(streams_squares_ || streams_planes_ ? channel_pieces() : patches_);
       if (!overlaps_) backlog_.finish();
     }
     backlog_.finish();
@@ -96,7 +96,7 @@ class Bands {
   // How far prefetching leads, where the next band is read while this one is written.
   static constexpr Index kRowsAhead = 6;
 
-  // The next piece of the band: a patch or, where it is streamed, one channel or plane of it.
+  // The next piece of the band: a patch, a channel of a streamed one, or a block's squares.
   struct Cursor {
     Index block_left, y, x, frame;
     int channel;
@@ -104,6 +104,11 @@ class Bands {
   };
 
   Finisher finisher(int c) const { return {kernels_, job_, kSize == 4, c, area_}; }
+
+  // How many times in a band one channel is written.
+  Index channel_pieces() const {
+    return 3 * (streams_squares_ ? frames_ * patches_ / job_.merge : patches_);
+  }
 
   // One frame's band.
   struct Planes {
@@ -163,11 +168,11 @@ class Bands {
       }
     }
     next_.emplace(next_rows_.data(), static_cast<Index>(next_rows_.size()), bytes,
-                  patches_ * (streams_squares_ ? 3 * frames_ : 3));
+                  channel_pieces());
   }
 
   void write_piece() {
-    if (streams_squares_) return stream_square();
+    if (streams_squares_) return stream_squares();
     if (!streams_planes_) {
       write_patch(at_.y, at_.block_left + at_.x);
     } else {
@@ -195,18 +200,19 @@ class Bands {
 
   // Where a patch's rows fill cache lines, they need no gathering. Pieces then go along a strip of
   // one plane, because memory is quickest to read as a single run.
-  void stream_square() {
-    const Index f = at_.frame, x = at_.block_left + at_.x;
-    const Index patch = ((at_.block_left + at_.y) * job_.merge + at_.x) / job_.patch;
+  void stream_squares() {
+    const Index f = at_.frame, left = at_.block_left;
     const Planes& source = sources_[f];
+    const T* const in = source.first[at_.channel] + at_.y * source.stride + left;
+    Square square{source.stride, f + 1 < frames_ ? 1 : job_.temporal - f,
+                  at_.out + (left + at_.y) / kSquare * job_.merge * patch_bytes_ +
+                      (at_.channel * job_.temporal + f) * area_ * element_bytes_,
+                  0};
     if (next_) next_->step();
-    finishers_[at_.channel].stream(
-        source.first[at_.channel] + at_.y * source.stride + x,
-        {job_.patch, source.stride, f + 1 < frames_ ? 1 : job_.temporal - f,
-         at_.out + patch * patch_bytes_ + 4 * (at_.channel * job_.temporal + f) * area_,
-         source.borrowed ? in_next_strip(x * job_.patch) : 0});
-    if ((at_.x += job_.patch) < block_) return;
-    at_.x = 0;
+    for (Index x = 0; x < block_; x += kSquare, square.out += patch_bytes_) {
+      if (source.borrowed) square.ahead = in_next_strip((left + x) * kSquare);
+      finishers_[at_.channel].stream(in + x, square);
+    }
     if ((at_.block_left += block_) < job_.canvas_width) return;
     at_.block_left = 0;
     to_next_strip(at_);

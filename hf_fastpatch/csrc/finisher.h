@@ -65,6 +65,10 @@ class Finisher {
   // Writes a plane of float32 past the caches, several times in a row.
   template <class T>
   void stream(const T* in, Index n, Index copies, uint8_t* out) const {
+    if constexpr (sizeof(T) == 1) {
+      if (formula_ && n == kShortArea && copies == 2)
+        return kernels_.evaluate_twice(in, *formula_, out);
+    }
     const bool staged = !floats_ && !formula_;
     if (staged) write(in, n, plane_[0]);
     for (Index copy = 0; copy < copies; ++copy, out += 4 * n) {
@@ -72,12 +76,14 @@ class Finisher {
     }
   }
 
-  bool streams_squares() const { return floats_ || formula_; }
+  bool streams_squares() const {
+    return (floats_ && element_ == Element::f32) || formula_ || element_ == Element::u8;
+  }
   void stream(const float* in, const Square& square) const {
     kernels_.finish_square(in, affine_, square);
   }
   void stream(const uint8_t* in, const Square& square) const {
-    kernels_.evaluate_square(in, *formula_, square);
+    formula_ ? kernels_.evaluate_square(in, *formula_, square) : kernels_.copy_square(in, square);
   }
 
  private:

@@ -259,36 +259,52 @@ FASTPATCH_INLINE void write_floats(const Make make, Index n, uint8_t* bytes, boo
   for (Index i = 0; i < n; i += kLanes) Floats::store(out + i, make(i));
 }
 
-template <class Floats, class Make>
-FASTPATCH_INLINE void stream_square(const Make make, const Square square) {
-  if constexpr (Floats::kStreams) {
-    constexpr int kCount = 16 / kLanes;
-    const Index area = square.side * square.side;
-    float* out = reinterpret_cast<float*>(square.out);
-    uintptr_t ahead = square.ahead;
-    const auto stream_line = [&](Index from, Index copies) {
-      if (ahead) prefetch(ahead), ahead += 16 * sizeof(*make.in);
-      FloatVector line[kCount];
-      for (int j = 0; j < kCount; ++j) line[j] = make(from + j * kLanes);
-      for (Index copy = 0; copy < copies; ++copy) {
-        for (int j = 0; j < kCount; ++j) Floats::stream(out + copy * area + j * kLanes, line[j]);
-      }
-      out += 16;
-    };
-    if (square.side == 16 && square.copies == 2) {
-      for (Index y = 0; y < 16; ++y) stream_line(y * square.stride, 2);
-    } else if (square.side == 16 && square.copies == 1) {
-      for (Index y = 0; y < 16; ++y) stream_line(y * square.stride, 1);
-    } else {
-      for (Index y = 0; y < square.side; ++y) {
-        for (Index x = 0; x < square.side; x += 16)
-          stream_line(y * square.stride + x, square.copies);
-      }
+// Each of `Lines` cache lines is made once, and streamed to every copy.
+template <class Floats, int Lines, class Make>
+FASTPATCH_INLINE void stream_lines(const Make make, const Square square, Index copies) {
+  constexpr int kCount = 16 / kLanes, kRowsPerLine = kSquare / Lines;
+  constexpr Index kBytesRead = kRowsPerLine * kSquare * sizeof(*make.in);
+  float* out = reinterpret_cast<float*>(square.out);
+  for (Index i = 0; i < Lines; ++i, out += 16) {
+    if (square.ahead) prefetch(square.ahead + i * kBytesRead);
+    FloatVector line[kCount];
+    for (int j = 0; j < kCount; ++j) {
+      line[j] = make(Lines == kSquare ? i * square.stride + j * kLanes : 16 * i + j * kLanes);
+    }
+    for (Index copy = 0; copy < copies; ++copy) {
+      for (int j = 0; j < kCount; ++j)
+        Floats::stream(out + 16 * Lines * copy + j * kLanes, line[j]);
     }
   }
 }
 
+template <class Floats, int Lines = kSquare, class Make>
+FASTPATCH_INLINE void stream_square(const Make make, const Square& square) {
+  if constexpr (Floats::kStreams) {
+    if (square.copies == 1) return stream_lines<Floats, Lines>(make, square, 1);
+    if (square.copies == 2) return stream_lines<Floats, Lines>(make, square, 2);
+    stream_lines<Floats, Lines>(make, square, square.copies);
+  }
+}
+
+// Four floats' worth of bytes from each row.
+template <class Floats>
+struct Gathered {
+  const uint8_t* in;
+  Index stride;
+  FloatVector operator()(Index i) const { return Floats::load_rows(in + i / 4 * stride, stride); }
+};
+
+void copy_square(const uint8_t* in, const Square& square) {
+  stream_square<Floats, kSquare / 4>(Gathered<Floats>{in, square.stride}, square);
+}
+
 struct Finished {
+  Finished(const float* floats, const Affine& affine)
+      : in(floats),
+        scale(Floats::all(affine.scale)),
+        mean(Floats::all(affine.mean)),
+        deviation(Floats::all(affine.deviation)) {}
   const float* in;
   FloatVector scale, mean, deviation;
   FloatVector operator()(Index i) const {
@@ -298,8 +314,7 @@ struct Finished {
 
 void float_finish(const float* in, Index n, const Affine& affine, Element element, uint8_t* out,
                   bool streaming) {
-  const Finished finished{in, Floats::all(affine.scale), Floats::all(affine.mean),
-                          Floats::all(affine.deviation)};
+  const Finished finished(in, affine);
   if (element == Element::f32) return write_floats<Floats>(finished, n, out, streaming);
   for (Index i = 0; i < n; i += kLanes) {
     if (element == Element::f16) {
@@ -311,12 +326,15 @@ void float_finish(const float* in, Index n, const Affine& affine, Element elemen
 }
 
 void finish_square(const float* in, const Affine& affine, const Square& square) {
-  stream_square<Floats>(Finished{in, Floats::all(affine.scale), Floats::all(affine.mean),
-                                 Floats::all(affine.deviation)},
-                        square);
+  stream_square<Floats>(Finished(in, affine), square);
 }
 
 struct Evaluated {
+  Evaluated(const uint8_t* bytes, const Formula& formula)
+      : in(bytes),
+        mean(Floats::all(formula.mean)),
+        high(Floats::all(formula.high)),
+        low(Floats::all(formula.low)) {}
   const uint8_t* in;
   FloatVector mean, high, low;
   FloatVector operator()(Index i) const {
@@ -326,15 +344,38 @@ struct Evaluated {
 };
 
 void evaluate(const uint8_t* in, Index n, const Formula& formula, uint8_t* out, bool streaming) {
-  write_floats<Floats>(
-      Evaluated{in, Floats::all(formula.mean), Floats::all(formula.high), Floats::all(formula.low)},
-      n, out, streaming);
+  write_floats<Floats>(Evaluated(in, formula), n, out, streaming);
+}
+
+// The vectors of the second copy straddle those of the first, so each is worked out only once.
+template <class Floats>
+FASTPATCH_INLINE void stream_twice(Evaluated make, uint8_t* bytes) {
+  constexpr Index n = kShortArea;
+  static_assert(n % 16 == 4);
+  if constexpr (Floats::kStreams) {
+    float* const out = reinterpret_cast<float*>(bytes);
+    Index i = (0 - reinterpret_cast<uintptr_t>(out)) / 4 % kLanes + kLanes;
+    write_floats<Floats>(make, i, bytes, true);
+    write_floats<Floats>(make, i - 4, bytes + 4 * n, true);
+    for (FloatVector last = make(i - kLanes); i + kLanes <= n; i += kLanes) {
+      const FloatVector next = make(i);
+      Floats::stream(out + i, next);
+      Floats::stream(out + n + i - 4, Floats::straddle(last, next));
+      last = next;
+    }
+    make.in += i;
+    write_floats<Floats>(make, n - i, bytes + 4 * i, true);
+    make.in -= 4;
+    write_floats<Floats>(make, n - i + 4, bytes + 4 * (n + i - 4), true);
+  }
+}
+
+void evaluate_twice(const uint8_t* in, const Formula& formula, uint8_t* out) {
+  stream_twice<Floats>(Evaluated(in, formula), out);
 }
 
 void evaluate_square(const uint8_t* in, const Formula& formula, const Square& square) {
-  stream_square<Floats>(
-      Evaluated{in, Floats::all(formula.mean), Floats::all(formula.high), Floats::all(formula.low)},
-      square);
+  stream_square<Floats>(Evaluated(in, formula), square);
 }
 
 struct Loaded {
@@ -365,6 +406,8 @@ Kernels generic_kernels(const char* name) {
   kernels.float_finish = float_finish;
   kernels.stream = Floats::kStreams ? stream : nullptr;
   kernels.evaluate = kLanes > 1 ? evaluate : nullptr;
+  kernels.copy_square = Floats::kStreams ? copy_square : nullptr;
+  kernels.evaluate_twice = Floats::kStreams ? evaluate_twice : nullptr;
   kernels.evaluate_square = Floats::kStreams ? evaluate_square : nullptr;
   kernels.finish_square = Floats::kStreams ? finish_square : nullptr;
   return kernels;

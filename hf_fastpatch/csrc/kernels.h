@@ -105,9 +105,12 @@ struct Affine {
   float scale, mean, deviation;
 };
 
-// A patch's plane, whose rows are whole cache lines of float32 in the output.
+// The published patches. A square's rows fill vectors and cache lines, and the other's fall short.
+constexpr Index kSquare = 16, kShortArea = 14 * 14;
+
+// Where one plane of a square patch is streamed to, in whole cache lines.
 struct Square {
-  Index side, stride;
+  Index stride;  // of the input's rows
   Index copies;  // how many times in a row it is written
   uint8_t* out;
   uintptr_t ahead;  // if not 0, as much memory from here on is prefetched as is read
@@ -154,9 +157,12 @@ struct Kernels {
                        bool streaming);
   // Stands in for a look-up of float32, and is null where that is no gain.
   void (*evaluate)(const uint8_t* in, Index n, const Formula&, uint8_t* out, bool streaming);
-  // These two stream a plane from where it lies. They are null where `stream` is.
+  // These three stream a plane from where it lies. They are null where `stream` is.
+  void (*copy_square)(const uint8_t* in, const Square&);
   void (*evaluate_square)(const uint8_t* in, const Formula&, const Square&);
   void (*finish_square)(const float* in, const Affine&, const Square&);
+  // Streams kShortArea values, twice in a row. It too is null where `stream` is.
+  void (*evaluate_twice)(const uint8_t* in, const Formula&, uint8_t* out);
 
   const Moves& moves_of(Index element_bytes) const { return moves[element_bytes / 2]; }
 };
