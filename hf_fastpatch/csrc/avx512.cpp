@@ -286,7 +286,7 @@ void vertical_pairs(const Column column, Index n, uint8_t* __restrict out) {
       const __m512i words[4] = {_mm512_unpacklo_epi8(low, zero), _mm512_unpackhi_epi8(low, zero),
                                 _mm512_unpacklo_epi8(high, zero), _mm512_unpackhi_epi8(high, zero)};
       for (int d = 0; d < Digits; ++d) {
-        const __m512i weights = _mm512_set1_epi32(column.words[2 * pair + d]);
+        const __m512i weights = _mm512_set1_epi32(column.both_words(pair, d));
         for (int j = 0; j < 4; ++j) sums[d][j] = _mm512_dpwssd_epi32(sums[d][j], words[j], weights);
       }
     }
@@ -302,10 +302,10 @@ template <int Digits>
 constexpr decltype(&vertical_pairs<Digits, 0>) kVertical[] = {
     vertical_pairs<Digits, 0>, vertical_pairs<Digits, 1>, vertical_pairs<Digits, 2>,
     vertical_pairs<Digits, 3>, vertical_pairs<Digits, 4>, vertical_pairs<Digits, 5>,
-    vertical_pairs<Digits, 6>, vertical_pairs<Digits, 7>};
+    vertical_pairs<Digits, 6>, vertical_pairs<Digits, 7>, vertical_pairs<Digits, 8>};
 
 void vertical(const Column& column, Index n, uint8_t* out) {
-  (column.wide ? kVertical<2> : kVertical<1>)[column.pairs <= 7 ? column.pairs : 0](column, n, out);
+  (column.wide ? kVertical<2> : kVertical<1>)[column.pairs <= 8 ? column.pairs : 0](column, n, out);
 }
 
 // The order of keys in which the unpacks of look_up_planes leave whole elements in sequence.

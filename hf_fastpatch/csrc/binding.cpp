@@ -199,6 +199,7 @@ Resize resize_in(PyObject* object, const Frame& frame) {
     const bool floats = resize.in_floats(frame);
     require(resize.horizontal->arranged_for == resize.kernels,
             "the axis is for another instruction set");
+    require(!resize.vertical->arranged_for, "the vertical axis is a horizontal one");
     require(across.weight.empty() == floats && down.weight.empty() == floats,
             "the taps do not match the frame's type");
     require(across.inputs == frame.width && down.inputs == frame.height,

@@ -69,8 +69,7 @@ class Bands {
                        std::all_of(finishers_, finishers_ + 3, [](const Finisher& finisher) {
                          return finisher.streams_squares();
                        });
-    overlaps_ =
-        kSize == 1 && (streams_squares_ || (streams_planes_ && finishers_[0].has_formula()));
+    overlaps_ = streams_squares_ || (streams_planes_ && finishers_[0].has_formula());
     for (const Frame& frame : job.frames) resizers_.emplace_back(job.resize, frame, backlog_);
   }
 
@@ -139,7 +138,9 @@ class Bands {
       T* const planes[3] = {line(0, y), line(1, y), line(2, y)};
       const Index filled = band * block_ + y < height ? width : 0;
       if (filled) resizers_[f].write_row(band * block_ + y, planes);
-      for (T* plane : planes) std::fill(plane + filled, plane + job_.canvas_width, T{});
+      if (filled < job_.canvas_width) {
+        for (T* plane : planes) std::fill(plane + filled, plane + job_.canvas_width, T{});
+      }
       backlog_.advance(width);
     }
     next_sources_[f] = {{line(0, 0), line(1, 0), line(2, 0)}, band_.stride(), false};
@@ -325,7 +326,17 @@ Axis::Axis(Taps checked_taps, const Kernels* kernels)
       arranged_for(kernels),
       blocks(kernels && !taps.weight.empty() ? kernels->arrange(taps) : Blocks{}),
       identity(is_identity(taps)),
-      wide(!weights_within(taps, INT16_MIN, INT16_MAX)) {}
+      wide(!weights_within(taps, INT16_MIN, INT16_MAX)) {
+  if (kernels || taps.weight.empty()) return;
+  column_words.resize(taps.outputs * words_per_column());
+  for (Index i = 0; i < taps.outputs; ++i) {
+    for (Index k = 0; k < taps.count[i]; ++k) {
+      int16_t* const word = &column_words[i * words_per_column() + 2 * k - k % 2];
+      const int32_t weight = taps.weight[i * taps.width + k];
+      word[0] = low_word(weight), word[2] = high_word(weight);
+    }
+  }
+}
 
 void run(const BandJob& job) {
   if (job.frames[0].floats) return Bands<float, float>(job).run();

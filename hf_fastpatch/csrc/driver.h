@@ -14,8 +14,11 @@ struct Axis {
   Taps taps;
   const Kernels* arranged_for;  // null for a vertical axis
   Blocks blocks;
+  std::vector<int16_t> column_words;  // of a vertical axis, for one output after another
   bool identity;
   bool wide;  // some weight needs more than 16 bits
+
+  Index words_per_column() const { return (taps.width + 1) / 2 * 4; }
 };
 
 // A rectangle of a picture that lies in one buffer. Strides are in bytes and of either sign.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "backlog.h"
@@ -58,11 +59,17 @@ Blocks arrange_blocks(const Taps& taps, BlockShape shape);
 // One output row of the vertical integer pass. Rows come in pairs, the last maybe with weight 0.
 struct Column {
   const uint8_t* const* rows;
-  const int32_t* weights;
-  const int32_t* words;  // for each pair: both low words, then both high words
+  const int16_t* words;  // for each pair: both low words, then both high words
   Index pairs;
   int precision;
   bool wide;  // some weight needs more than 16 bits
+
+  int16_t word(Index row, int digit) const { return words[row / 2 * 4 + 2 * digit + row % 2]; }
+  int32_t both_words(Index pair, int digit) const {
+    int32_t both;
+    std::memcpy(&both, words + 4 * pair + 2 * digit, 4);
+    return both;
+  }
 };
 
 // A weight is low_word + 65536 * high_word, both signed.

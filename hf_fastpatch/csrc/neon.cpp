@@ -134,7 +134,7 @@ void vertical_digits(const Column column, Index n, uint8_t* out) {
       const int16x8_t words[2] = {vreinterpretq_s16_u16(vmovl_u8(vget_low_u8(bytes))),
                                   vreinterpretq_s16_u16(vmovl_high_u8(bytes))};
       for (int d = 0; d < Digits; ++d) {
-        const int16_t weight = d == 0 ? low_word(column.weights[k]) : high_word(column.weights[k]);
+        const int16_t weight = column.word(k, d);
         for (int j = 0; j < 2; ++j) {
           sums[d][2 * j] = vmlal_n_s16(sums[d][2 * j], vget_low_s16(words[j]), weight);
           sums[d][2 * j + 1] = vmlal_high_n_s16(sums[d][2 * j + 1], words[j], weight);

@@ -14,7 +14,7 @@ class NextLines {
       : line_(lines),
         last_(lines + count - 1),
         bytes_(bytes),
-        share_(count * (bytes + 63) / steps),
+        share_(count * ((bytes + 127) / 128 * 128) / steps + 1),
         next_(*lines),
         stop_(next_ + bytes) {}
 

@@ -58,9 +58,7 @@ class Passes {
         staged_(3 * group_, std::max(horizontal_.taps.inputs, reach_)),
         ring_(3 * ring_rows_, horizontal_.taps.outputs),
         tile_(1, kFloat ? tile_floats(horizontal_.taps) : 0),
-        rows_(vertical_.taps.width + 1),
-        weights_(rows_.size()),
-        words_(rows_.size()) {}
+        rows_(vertical_.taps.width + 1) {}
 
   void write_row(Rows<In, T>& reader, Index y, T* const* planes) {
     const Taps& taps = vertical_.taps;
@@ -75,9 +73,11 @@ class Passes {
     if constexpr (kFloat) {
       for (int c = 0; c < 3; ++c, next_channel(count)) {
         kernels_.float_vertical(taps, y, rows_.data(), width, planes[c]);
+        backlog_.advance(width * count);
       }
     } else {
-      const Column column = column_at(y);
+      const Column column{rows_.data(), &vertical_.column_words[y * vertical_.words_per_column()],
+                          (count + 1) / 2, taps.precision, vertical_.wide};
       for (int c = 0; c < 3; ++c, next_channel(count)) {
         kernels_.vertical(column, width, planes[c]);
         backlog_.advance(width * column.pairs / 2);
@@ -99,20 +99,6 @@ class Passes {
 
   void next_channel(Index count) {
     for (Index k = 0; k <= count; ++k) rows_[k] += ring_.stride();
-  }
-
-  Column column_at(Index y) {
-    const Taps& taps = vertical_.taps;
-    const Index count = taps.count[y];
-    std::copy_n(&taps.weight[y * taps.width], count, weights_.begin());
-    weights_[count] = 0;
-    for (Index k = 0; k < count; k += 2) {
-      const int16_t words[4] = {low_word(weights_[k]), low_word(weights_[k + 1]),
-                                high_word(weights_[k]), high_word(weights_[k + 1])};
-      std::memcpy(&words_[k], words, sizeof words);
-    }
-    return {rows_.data(),    weights_.data(), words_.data(),
-            (count + 1) / 2, taps.precision,  vertical_.wide};
   }
 
   void copy_row(Rows<In, T>& reader) {
@@ -157,7 +143,6 @@ class Passes {
   Lines<T> ring_;
   Lines<float> tile_;
   std::vector<const T*> rows_;
-  std::vector<int32_t> weights_, words_;
   Index next_ = 0;  // the first source row that is not yet in the ring
 };
 

@@ -98,7 +98,7 @@ void vertical(const Column& column, Index n, uint8_t* out) {
   for (Index x = 0; x < n; x += 32) {
     uint32_t sums[32] = {};
     for (Index k = 0; k < 2 * column.pairs; ++k) {
-      const auto weight = static_cast<uint32_t>(column.weights[k]);
+      const auto weight = static_cast<uint32_t>(column.word(k, 0) + 65536 * column.word(k, 1));
       for (int j = 0; j < 32; ++j) sums[j] += weight * column.rows[k][x + j];
     }
     for (int j = 0; j < 32; ++j) out[x + j] = to_pixel(sums[j], precision);
