@@ -129,17 +129,23 @@ FASTPATCH_INLINE __m256i add_pairs(__m256i a, __m256i b) {
                           _mm256_castps_si256(_mm256_shuffle_ps(x, y, 0xDD)));
 }
 
-// One block's sums for four lines.
+// Sums wait on one another less, the more lines there are at once.
+template <int Digits>
+constexpr int kAtOnce = Digits == 1 ? kLines : 4;
+
+// One block's sums for several lines.
 template <int Digits, int Split, int Steps>
 FASTPATCH_INLINE void block_sums(const Blocks& blocks, Index block, __m256i half,
                                  const uint8_t* const* in, __m256i* out) {
   const Index steps = Steps ? Steps : blocks.steps;
   const int16_t* weights = blocks.words[0] + block * steps * 16 * Digits;
   const __m256i shuffle = load(blocks.shuffle[0] + 32 * block), zero = _mm256_setzero_si256();
-  __m256i sums[2][4] = {{half, half, half, half}, {zero, zero, zero, zero}};
+  __m256i sums[2][kAtOnce<Digits>];
+  for (int r = 0; r < kAtOnce<Digits>; ++r) sums[0][r] = half, sums[1][r] = zero;
   Index x = blocks.base[block];
+#pragma GCC unroll 4
   for (Index step = 0; step < steps; ++step, x += 2 * Split, weights += 16 * Digits) {
-    for (int r = 0; r < 4; ++r) {
+    for (int r = 0; r < kAtOnce<Digits>; ++r) {
       const __m256i pairs = _mm256_shuffle_epi8(load_twice(in[r] + x), shuffle);
       for (int d = 0; d < Digits; ++d) {
         sums[d][r] = _mm256_add_epi32(sums[d][r], _mm256_madd_epi16(pairs, load(weights + 16 * d)));
@@ -147,7 +153,7 @@ FASTPATCH_INLINE void block_sums(const Blocks& blocks, Index block, __m256i half
       }
     }
   }
-  for (int r = 0; r < 4; ++r) {
+  for (int r = 0; r < kAtOnce<Digits>; ++r) {
     out[r] =
         Digits == 1 ? sums[0][r] : _mm256_add_epi32(sums[0][r], _mm256_slli_epi32(sums[1][r], 16));
   }
@@ -160,10 +166,10 @@ FASTPATCH_INLINE void group_sums(const Blocks& blocks, Index block, __m256i half
   if constexpr (Count == 1) {
     block_sums<Digits, Split, Steps>(blocks, block, half, in, out);
   } else {
-    __m256i a[4], b[4];
+    __m256i a[kAtOnce<Digits>], b[kAtOnce<Digits>];
     group_sums<Digits, Split, Steps, Count / 2>(blocks, block, half, in, a);
     group_sums<Digits, Split, Steps, Count / 2>(blocks, block + Count / 2, half, in, b);
-    for (int r = 0; r < 4; ++r) {
+    for (int r = 0; r < kAtOnce<Digits>; ++r) {
       out[r] = Count < 8 ? add_pairs(a[r], b[r])
                          : _mm256_add_epi32(_mm256_permute2x128_si256(a[r], b[r], 0x20),
                                             _mm256_permute2x128_si256(a[r], b[r], 0x31));
@@ -200,10 +206,12 @@ void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* 
   for (Index group = 0; group < groups; ++group) {
     backlog.advance();
     next.step();
-    for (int line = 0; line < kLines; line += 4) {
-      __m256i totals[4];
+    for (int line = 0; line < kLines; line += kAtOnce<Digits>) {
+      __m256i totals[kAtOnce<Digits>];
       group_sums<Digits, Split, Steps>(blocks, group * Split, half, in + line, totals);
-      store_pixels < Split<8 ? 4 / Split : 4>(totals, precision, out + line, 8 * group);
+      for (int r = 0; r < kAtOnce<Digits>; r += 4) {
+        store_pixels<(Split < 8 ? 4 / Split : 4)>(totals + r, precision, out + line + r, 8 * group);
+      }
     }
   }
 }
