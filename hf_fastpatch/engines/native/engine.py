@@ -1,6 +1,8 @@
 """The native engine: cuts a plan into runs of bands for the C++ core."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -18,6 +20,7 @@ from .variants import Variant
 
 # An output that overflows a core's own cache is quicker to write past the caches.
 _STREAMING_BYTES = 2 << 20
+_PREPARED_AT_ONCE = 16
 
 
 def _divisor_and_factor(picture: Picture) -> tuple[float, float]:
@@ -37,7 +40,7 @@ class NativeEngine:
         def load(slab: Slab) -> list[Picture]:
             return [self._prepared(steps, f.load(), slab.geometry) for f in slab.frames]
 
-        def write_task(task: Task) -> None:
+        def kernel_call(task: Task) -> Callable[[], None]:
             slab, pictures, part, parts = task
             pictures = pictures or load(slab)
             geometry, (height, width) = slab.geometry, slab.geometry.canvas
@@ -47,16 +50,26 @@ class NativeEngine:
             views, target = tuple(map(view_of, pictures)), rows[slab.rows]
             if layout.planar:
                 view = views[0].cropped(read) if geometry.window else views[0]
-                core.write_planes(
-                    view, resize, geometry.canvas, share, element, values, target, streaming
-                )
-            else:
-                target = target.reshape(bands, -1)[first:stop]
-                core.write_bands(
-                    views, resize, layout[:4], width, share, element, values, target, streaming
-                )
+                where = geometry.canvas, share, element, values, target, streaming
+                return partial(core.write_planes, view, resize, *where)
+            target = target.reshape(bands, -1)[first:stop]
+            place = layout[:4], width, share, element, values, target, streaming
+            return partial(core.write_bands, views, resize, *place)
 
-        parallel_map(write_task, *share_out(list(plan.slabs()), layout, out.itemsize, load))
+        tasks, threads = share_out(list(plan.slabs()), layout, out.itemsize, load)
+        if threads > 1 or len(tasks) == 1 or not self._reads_in_place(plan):
+            parallel_map(lambda task: kernel_call(task)(), tasks, threads)
+            return
+        # A kernel empties the caches, after which our Python runs several times more slowly.
+        for first in range(0, len(tasks), _PREPARED_AT_ONCE):
+            for call in [kernel_call(task) for task in tasks[first : first + _PREPARED_AT_ONCE]]:
+                call()
+
+    def _reads_in_place(self, plan: Plan) -> bool:
+        """Whether pictures are as a rule in memory already, so that preparing one takes none."""
+        frames = (frame for clip in plan.clips for frame in clip.frames)
+        is_decoded = not any(frame.slow_to_load or frame.in_order for frame in frames)
+        return is_decoded and plan.steps.library == "torch" and not self.variant.torch_resizes
 
     def _prepared(self, steps: Steps, picture: Picture, geometry: Geometry) -> Picture:
         """After whatever has to happen before the kernel's own horizontal and vertical pass."""
