@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .processors.unpatching import unpatchify as unpatchify
     from .report.counting import stats as stats
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Names load on first use, so that `--help`, `enable()` and an idle vLLM plugin never import torch.
 _HOMES = {

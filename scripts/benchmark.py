@@ -73,7 +73,7 @@ def inspect(call: Contender, inputs: Any) -> dict[str, Any]:
 
 
 def digest(values: torch.Tensor) -> str:
-    return hashlib.sha1(np.ascontiguousarray(values.numpy()).data).hexdigest()
+    return hashlib.sha1(values.contiguous().view(torch.uint8).numpy().data).hexdigest()
 
 
 def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:

@@ -10,12 +10,13 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from support import linux_only, picture, write_mp4
+from support import ROOT, linux_only, picture, write_mp4
 from transformers import AutoProcessor
 
 from hf_fastpatch.cli import main, workers
 from hf_fastpatch.cli.data import lengths_file
 from hf_fastpatch.cli.scan import measuring
+from hf_fastpatch.cli.scan.summary import summary
 from hf_fastpatch.engines.native.engine import NativeEngine
 
 arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
@@ -260,6 +261,13 @@ def test_the_summary_and_the_stamp(scan, expected, capsys):
     assert json.loads(stamp["settings"])["processors"][0]["patch_size"] == 16
     smaller = scan("data/a.jsonl", "--max-pixels", "70000", "--overwrite")
     assert max(row["vision_tokens"] for row in smaller) <= 70000 / 32**2
+
+
+def test_the_stored_result_of_the_first_format():
+    path = ROOT / "tests/stored/0.3.0/lengths.parquet"
+    assert lengths_file.stamp_in(path)["format"] == "hf-fastpatch-lengths/1"
+    lines, failures = summary(path, 100)
+    assert failures == 1 and "2 samples" in lines[-1] and "1 over 100 tokens" in lines[-1]
 
 
 def test_no_file_is_replaced_unasked(scan, model, capsys):
