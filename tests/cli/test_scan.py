@@ -4,6 +4,7 @@ import io
 import json
 import multiprocessing
 import os
+import sys
 import tarfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -268,6 +269,12 @@ def test_the_stored_result_of_the_first_format():
     assert lengths_file.stamp_in(path)["format"] == "hf-fastpatch-lengths/1"
     lines, failures = summary(path, 100)
     assert failures == 1 and "2 samples" in lines[-1] and "1 over 100 tokens" in lines[-1]
+
+
+def test_without_the_extra_nothing_is_begun(scan, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert scan(write_lines(rows_of("parts")), status=1) is None
+    assert ".[data]" in capsys.readouterr().err and not list(Path().glob(".*"))
 
 
 def test_no_file_is_replaced_unasked(scan, model, capsys):

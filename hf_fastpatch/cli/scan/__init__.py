@@ -22,7 +22,7 @@ from .. import workers
 from ..common import complain, full_processor_from, say
 from ..data.layouts import Layout, layout_from
 from ..data.lengths_file import FORMAT, Journal, Stamp, journal_for, stamp_in
-from ..data.rows import is_data, row_count
+from ..data.rows import extra, is_data, row_count
 from ..data.shards import Sample, Shard, shards_of
 from ..search import Search
 from .measuring import Measure, as_text, failed
@@ -115,6 +115,7 @@ def _scan(args: argparse.Namespace, measure: Measure, journal: Journal, total: i
 
 def main(args: argparse.Namespace) -> int:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # each core has a process
+    extra("pyarrow")  # now, and not after the work
     output, layout, search = args.output, layout_from(args), Search()
     earlier = stamp_in(output)
     if os.path.lexists(output) and not earlier:
