@@ -1,12 +1,15 @@
 """What the commands that process files share."""
 
 import argparse
+import json
 import sys
 from typing import Any, TextIO
 
+import transformers
 from tqdm import tqdm
 from transformers import AutoProcessor
 
+from .. import __version__
 from ..engines.engine import forced
 from ..hub.checkpoints import Checkpoint, reporting, source_kind
 from ..integrations.switching import enable
@@ -36,6 +39,11 @@ def full_processor_from(args: argparse.Namespace) -> Any:
     if args.min_pixels or args.max_pixels:
         processor.image_processor = checkpoint_from(args).image
     return processor
+
+
+def made_by() -> str:
+    """For the metadata of a stored result."""
+    return json.dumps({"hf_fastpatch": __version__, "transformers": transformers.__version__})
 
 
 def say(*lines: object, file: TextIO | None = None) -> None:

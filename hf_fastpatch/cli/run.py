@@ -10,15 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from tqdm import tqdm
 
-from .. import __version__
 from ..engines.threads import parallel_map
 from ..hub.checkpoints import Checkpoint, differing_settings, settings_of
 from ..report.differences import is_strict
 from . import results, unnormalised, workers
-from .common import checkpoint_from, complain, say
+from .common import checkpoint_from, complain, made_by, say
 from .search import Found, Search, with_ending
 from .terminal import describe
 
@@ -31,10 +29,9 @@ class _Run:
         self._checkpoint, self._output = checkpoint, args.output.absolute()
         self._dtype, self._overwrite = args.dtype, args.overwrite
         self._known_differences: dict[tuple[str, bool], list[str]] = {}
-        versions = {"hf_fastpatch": __version__, "transformers": transformers.__version__}
         self._stamp = {
             "format": results.UINT8_FORMAT if self._dtype == "uint8" else results.FORMAT,
-            "made_by": json.dumps(versions),
+            "made_by": made_by(),
             "strict": json.dumps(is_strict()),
         }
 

@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from .data.rows import extra
+
 Work = Callable[[list[Any]], list[Any]]  # it is pickled, and gives a result for each item
 _CHUNKS_FOR_A_WORKER = 3
 _RAY_BLOCK_BYTES, _RAY_RETRIES = 1 << 20, 5
@@ -87,12 +89,7 @@ def _connect(address: str) -> Any:
     if not (address := address or os.environ.get("RAY_ADDRESS", "")):
         # Without it, Ray listens on the machine's outward address in place of loopback.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    try:
-        import ray
-    except ImportError as error:
-        raise ImportError(
-            f'{error}. In a clone of hf_fastpatch, run: pip install ".[ray]"'
-        ) from error
+    ray = extra("ray", "ray")
     if ray.is_initialized():
         return ray
     if address:

@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from support import (
-    FILTERS,
     INTEGER_BILINEAR,
     LAYOUTS,
     TRANSFORMERS,
+    VALUE_OPTIONS,
     assert_parity,
     assert_same,
     budget,
@@ -91,15 +91,10 @@ def sample(cls):
 
 
 sides = st.integers(64, 220)
-constants = st.lists(st.floats(0.05, 2), min_size=3, max_size=3)
 options = st.fixed_dictionaries(
     {},
     optional={
-        "resample": st.sampled_from(FILTERS),
-        "do_rescale": st.booleans(),
-        "do_normalize": st.booleans(),
-        "image_mean": constants,
-        "image_std": constants,
+        **VALUE_OPTIONS,
         "return_tensors": st.sampled_from(["pt", "np"] if TRANSFORMERS >= (5, 4) else ["pt"]),
     },
 )

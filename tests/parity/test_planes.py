@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file
 from support import (
-    FILTERS,
     INTEGER_BILINEAR,
     LAYOUTS,
     TRANSFORMERS,
+    VALUE_OPTIONS,
     assert_engine,
     counted,
     noise,
@@ -83,16 +83,9 @@ def test_classes_are_found_by_their_steps():
 
 
 sides = st.integers(20, 260)
-constants = st.lists(st.floats(0.05, 2), min_size=3, max_size=3)
 options = st.fixed_dictionaries(
     {"return_tensors": st.sampled_from([None, "pt"] + ["np"] * (TRANSFORMERS >= (5, 4)))},
-    optional={
-        "resample": st.sampled_from(FILTERS),
-        "do_rescale": st.booleans(),
-        "do_normalize": st.booleans(),
-        "image_mean": constants,
-        "image_std": constants,
-    },
+    optional=VALUE_OPTIONS,
 )
 
 

@@ -140,6 +140,14 @@ ARRAY_LAYOUTS = {
 }
 LAYOUTS = {"pillow": Image.fromarray, **ARRAY_LAYOUTS}
 seeds = st.integers(0, 2**16)
+constants = st.lists(st.floats(0.05, 2), min_size=3, max_size=3)
+VALUE_OPTIONS = {
+    "resample": st.sampled_from(FILTERS),
+    "do_rescale": st.booleans(),
+    "do_normalize": st.booleans(),
+    "image_mean": constants,
+    "image_std": constants,
+}
 
 
 @st.composite
@@ -154,7 +162,6 @@ def pictures(draw, layouts=LAYOUTS, largest=200):
 def call_settings(draw):
     patch, merge = draw(st.sampled_from([14, 16, 2, 5, 17, 32])), draw(st.sampled_from([2, 1, 3]))
     fewest = draw(st.integers(1, 200)) ** 2
-    constants = st.lists(st.floats(0.05, 2), min_size=3, max_size=3)
     optional = {
         "resample": st.sampled_from(FILTERS),
         "temporal_patch_size": st.integers(1, 4),

@@ -35,12 +35,12 @@ class Unreadable(NamedTuple):
     cause: str
 
 
-def extra(module: str) -> Any:
+def extra(module: str, name: str = "data") -> Any:
     try:
         return import_module(module)
     except ImportError as error:
         raise ImportError(
-            f'{error}. In a clone of hf_fastpatch, run: pip install ".[data]"'
+            f'{error}. In a clone of hf_fastpatch, run: pip install ".[{name}]"'
         ) from error
 
 

@@ -11,15 +11,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import transformers
 from tqdm import tqdm
 
-from ... import __version__
 from ...hub.checkpoints import settings_of
 from ...processors.full import parts_of
 from ...report.differences import is_strict
 from .. import workers
-from ..common import complain, full_processor_from, say
+from ..common import complain, full_processor_from, made_by, say
 from ..data.layouts import Layout, layout_from
 from ..data.lengths_file import FORMAT, Journal, Stamp, journal_for, stamp_in
 from ..data.rows import extra, is_data, row_count
@@ -78,8 +76,7 @@ def _stamp(args: argparse.Namespace, measure: Measure, source: str) -> Stamp:
         "fetch_urls": layout.fetches_urls,
         "strict": is_strict(),
     }
-    versions = {"hf_fastpatch": __version__, "transformers": transformers.__version__}
-    parts = {"settings": json.dumps(settings), "made_by": json.dumps(versions)}
+    parts = {"settings": json.dumps(settings), "made_by": made_by()}
     return {"format": FORMAT, "source": source, **parts}
 
 

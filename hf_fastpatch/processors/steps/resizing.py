@@ -1,6 +1,5 @@
 """The resize of bytes, for tensors and for the Pillow back end's arrays."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -39,14 +38,14 @@ def _area(size: Any) -> int:
 
 
 def _resized(
-    theirs: Callable[[Any, Any], Array],
-    key: object,
+    theirs: Step,
+    kwargs: dict[str, Any],
     library: Literal["torch", "pillow"],
     filter: Any,
     image: object,
-    size: Any,
 ) -> Array | None:
-    """`key` stands for all that `theirs` depends on."""
+    """Of upstream's `kwargs`, the caller has made sure that only the size and the filter vary."""
+    size: Any = kwargs.get("size")
     filter = _FILTERS.get(filter) if isinstance(filter, int) else getattr(filter, "value", filter)
     if filter not in _FILTERS.values() or type(size) not in (tuple, list) or len(size) != 2:
         return None
@@ -61,43 +60,36 @@ def _resized(
 
     def probe() -> tuple[Writer, Form] | None:
         small = kind.miniature()
-        expected = theirs(torch.from_numpy(small) if library == "torch" else small, RESIZED)
+        given = torch.from_numpy(small) if library == "torch" else small
+        expected = theirs(given, **{**kwargs, "size": RESIZED})
         writer, form = writer_for(Work(library, filter), resizes=True), form_of(expected, small)
         if not (writer and form):
             return None
         hold("resize", _written(writer, form, small, RESIZED), expected)
         return writer, form
 
-    found = learnt((key, filter, kind), probe)
+    found = learnt((theirs, filter, kind), probe)
     return counted(_written(*found, pixels, size)) if found else None
 
 
 def resize_tensor(theirs: Step, image: Any, /, *args: Any, **kwargs: Any) -> Any:
     """In the place of torchvision's resize of a plain tensor."""
     if is_on() and not args and is_large(image, _FEWEST_PIXELS - _area(kwargs.get("size"))):
-        rest = dict(kwargs)
-        size, filter = rest.pop("size", None), rest.pop("interpolation", None)
-        if rest == {"max_size": None, "antialias": True}:
-
-            def resize(image: Any, size: Size) -> Any:
-                return theirs(image, **{**kwargs, "size": size})
-
-            if (result := _resized(resize, theirs, "torch", filter, image, size)) is not None:
-                return result
+        rest = {name: value for name, value in kwargs.items() if name != "size"}
+        filter = rest.pop("interpolation", None)
+        is_plain = rest == {"max_size": None, "antialias": True}
+        if is_plain and (result := _resized(theirs, kwargs, "torch", filter, image)) is not None:
+            return result
     return theirs(image, *args, **kwargs)
 
 
 def _resize_array(theirs: Step, image: Any, /, *args: Any, **kwargs: Any) -> Any:
-    rest = dict(kwargs)
-    size, filter = rest.pop("size", None), rest.pop("resample", None)
+    rest = {name: value for name, value in kwargs.items() if name != "size"}
+    filter = rest.pop("resample", None)
     first = dict.fromkeys(("data_format", "input_data_format"), "channels_first")
-    if not args and isinstance(filter, int) and rest == {"reducing_gap": None, **first}:
-
-        def resize(image: Any, size: Size) -> Any:
-            return theirs(image, **{**kwargs, "size": size})
-
-        if (result := _resized(resize, theirs, "pillow", filter, image, size)) is not None:
-            return result
+    is_plain = not args and isinstance(filter, int) and rest == {"reducing_gap": None, **first}
+    if is_plain and (result := _resized(theirs, kwargs, "pillow", filter, image)) is not None:
+        return result
     return theirs(image, *args, **kwargs)
 
 
