@@ -1,4 +1,4 @@
-"""The process that waits for the command of `exec`, which replaces the launcher, to end."""
+"""The process that prints the summary if the launcher of `exec` is replaced or killed."""
 
 import os
 import select

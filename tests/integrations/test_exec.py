@@ -163,3 +163,33 @@ def test_a_command_that_cannot_run(launch, tmp_path):
     assert "Permission denied" in launch(tmp_path, status=126).stderr
     assert "exec needs a command" in launch(status=1).stderr
     assert not list(tmp_path.iterdir())
+
+
+@linux_only
+def test_a_script_without_a_first_line_that_names_its_interpreter(launch, tmp_path):
+    # It has the name of a program further down the path, which must not run in its place.
+    (script := tmp_path / "true").write_text('printf "%s," "$@"; exit 7')
+    script.chmod(0o755)
+    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    for name in (script, script.name):
+        assert launch(name, "a b", "$0", status=7, PATH=path).stdout == "a b,$0,"
+
+
+@linux_only
+@pytest.mark.parametrize("locale", [[], ["LC_CTYPE=C"], ["LC_CTYPE=C.UTF-8"]], ids=str)
+def test_the_environment_gains_only_our_two_variables(launch, locale):
+    bare = ["env", "-u", "LANG", "-u", "LC_ALL", "-u", "LC_CTYPE", *locale]
+    ours, plain = (
+        set(launch("env", "-0", launcher=launcher).stdout.split("\0"))
+        for launcher in ([*bare, *EXEC], bare)
+    )
+    changed = {entry.partition("=")[0] for entry in ours ^ plain}
+    assert changed == {"PYTHONPATH", "HF_FASTPATCH_LEDGER"}
+
+
+@linux_only
+@pytest.mark.parametrize("names", ["HUP INT TERM", "PIPE", "XFSZ"])
+def test_signals_that_a_script_ignores_stay_ignored(launch, names):
+    script = ["sh", "-c", f'trap "" {names}; "$@"; exit', "sh"]
+    show = ["grep", "SigIgn", "/proc/self/status"]
+    assert launch(*show, launcher=[*script, *EXEC]).stdout == launch(*show, launcher=script).stdout
