@@ -26,10 +26,12 @@ DEPENDENCIES = [
     "tqdm",
     "transformers>=4.57,<6",
 ]
-# The faster PNG decoder is taken only where it has wheels. No marker can tell musl from glibc.
+# The faster PNG decoder is taken only where it has wheels, and with it libdeflate, which verifies
+# the checksum that it ignores. No marker can tell musl from glibc.
 if "musl" not in (sysconfig.get_config_var("HOST_GNU_TYPE") or ""):
     machines = "platform_machine in 'x86_64 AMD64 aarch64 arm64 ARM64'"
-    DEPENDENCIES.append(f"kornia-rs>=0.2; python_version < '3.15' and {machines}")
+    for requirement in ("deflate>=0.9", "kornia-rs>=0.2"):
+        DEPENDENCIES.append(f"{requirement}; python_version < '3.15' and {machines}")
 LIMITED_API = not sysconfig.get_config_var("Py_GIL_DISABLED")  # free-threaded Python has none
 
 

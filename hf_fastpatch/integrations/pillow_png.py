@@ -43,6 +43,8 @@ def _fill(image: "PngImageFile") -> bool:
     content = _content(image) if quick_png.is_plain(image) else None
     if not (content and content.startswith(png.SIGNATURE) and png.is_intact(content)):
         return False
+    if png.offset_of_rows(content) != image.tile[0].offset:  # it is not the file's first image
+        return False
     if (pixels := quick_png.decode_plain(content, image)) is None:
         return False
     # A bare image on the same pixels, whose `frombytes` does not start loading the file again.

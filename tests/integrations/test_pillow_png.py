@@ -13,7 +13,7 @@ from PIL import Image, ImageFile, PngImagePlugin
 from support import assert_parity, counted, noise, orientation, picture, png_chunk, run_python
 
 import hf_fastpatch
-from hf_fastpatch.sources.images import quick_png
+from hf_fastpatch.sources.images import png, quick_png
 
 
 def encoded(mode="RGB", size=(150, 170), **options):
@@ -85,6 +85,33 @@ def test_any_damage_is_pillows_business(at, damage, lenient, monkeypatch):
     assert not is_loaded_by_us(bytes(content))
 
 
+def with_a_failing_checksum():
+    """The checksums of its chunks hold, and that of its compressed rows does not."""
+    rows = bytearray(zlib.compress((b"\0" + b"\x50" * 3 * 170) * 150, 0))
+    rows[5000] ^= 0x80
+    content = encoded()
+    return content[:33] + png_chunk(b"IDAT", bytes(rows)) + content[-12:]
+
+
+@pytest.mark.parametrize("lenient", [False, True])
+def test_a_failing_checksum_is_pillows_business(lenient, monkeypatch, tmp_path):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
+    (path := tmp_path / "a.png").write_bytes(with_a_failing_checksum())
+    assert ("broken data stream" in loaded(path)[0]) != lenient
+    assert not is_loaded_by_us(path) and not is_loaded_by_us(path.read_bytes())
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_png_in_the_middle_of_a_file(on_disk, tmp_path):
+    first, second = encoded(), io.BytesIO()
+    (expected := picture(150, 170, seed=1)).save(second, "PNG")
+    (path := tmp_path / "pack").write_bytes(first + second.getvalue())
+    hf_fastpatch.enable(pillow=True)
+    with open(path, "rb") if on_disk else io.BytesIO(path.read_bytes()) as file:
+        file.seek(len(first))
+        assert PngImagePlugin.PngImageFile(file).tobytes() == expected.tobytes()
+
+
 def test_a_long_decode_is_pillows_while_another_thread_runs(monkeypatch):
     small, large = encoded(), encoded(size=(1500, 1500), compress_level=1)
     monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
@@ -93,9 +120,13 @@ def test_a_long_decode_is_pillows_while_another_thread_runs(monkeypatch):
     assert is_loaded_by_us(small) and not is_loaded_by_us(large)
 
 
-def test_without_the_faster_decoder(monkeypatch):
-    monkeypatch.setitem(sys.modules, "kornia_rs", None)
-    monkeypatch.setattr(quick_png, "_decoder", quick_png._decoder.__wrapped__)
+@pytest.mark.parametrize("missing", ["kornia_rs", "deflate"])
+def test_without_the_faster_decoder(monkeypatch, missing):
+    if missing == "deflate":
+        monkeypatch.setattr(png, "deflate", None)
+    else:
+        monkeypatch.setitem(sys.modules, missing, None)
+        monkeypatch.setattr(quick_png, "_decoder", quick_png._decoder.__wrapped__)
     assert not is_loaded_by_us(encoded())
     assert_parity(encoded(), clean=Image.open(io.BytesIO(encoded())))
 

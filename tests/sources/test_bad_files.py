@@ -42,10 +42,12 @@ def encoded(content):
     return base64.b64encode(content).decode()
 
 
-def png(rows, size=(70, 45), depth=8, colour=2, interlace=0):
+def png(rows, size=(70, 45), depth=8, colour=2, interlace=0, edit=lambda stream: [stream]):
+    """`edit` turns the compressed rows into the contents of their chunks."""
     header = struct.pack(">IIBBBBB", *size, depth, colour, 0, 0, interlace)
     stream = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
-    chunks = png_chunk(b"IHDR", header) + png_chunk(b"IDAT", stream) + png_chunk(b"IEND", b"")
+    body = b"".join(png_chunk(b"IDAT", part) for part in edit(stream))
+    chunks = png_chunk(b"IHDR", header) + body + png_chunk(b"IEND", b"")
     return b"\x89PNG\r\n\x1a\n" + chunks
 
 
@@ -74,6 +76,11 @@ def theirs_or_none(cls, content):
         return None
 
 
+def flipped(stream):
+    """Noise is stored without compression, so only the stream's checksum shows this."""
+    return stream[:500] + bytes([stream[500] ^ 0x80]) + stream[501:]
+
+
 PIXELS = noise(45, 70, 3)
 WHOLE = png(PIXELS)
 SMOOTH = saved(picture(8, 8).resize((112, 112)), "PNG")
@@ -83,14 +90,18 @@ DAMAGED = {
     "half-the-rows": png(PIXELS[:20]),
     "no-last-row": png(PIXELS[:-1]),
     "interlaced": png(interlaced_rows(PIXELS)[:-1], interlace=1),
+    "flipped-bit": png(PIXELS, edit=lambda stream: [flipped(stream)]),
+    "grey-flipped-bit": png(PIXELS[..., 0], colour=0, edit=lambda stream: [flipped(stream)]),
 }
 
 
-@pytest.fixture(params=[1, 3], ids=["kornia", "pillow"])
-def files(request):
+@pytest.fixture(params=["kornia", "pillow", "no-libdeflate"])
+def files(request, monkeypatch):
     """As many files in one call as choose each PNG decoder."""
-    torch.set_num_threads(request.param)
-    return request.param
+    if request.param == "no-libdeflate":
+        monkeypatch.setattr("hf_fastpatch.sources.images.png.deflate", None)
+    torch.set_num_threads(count := 3 if request.param == "pillow" else 1)
+    return count
 
 
 @pytest.mark.parametrize("content", DAMAGED.values(), ids=DAMAGED)
@@ -99,8 +110,19 @@ def test_a_png_that_lost_rows_is_refused_by_both_decoders(content, files):
         ours()([content] * files)
 
 
+@pytest.mark.parametrize("files", ["kornia", "pillow"], indirect=True)
+def test_a_checksum_that_pillow_does_not_reach_is_verified(files, tmp_path):
+    content = png(PIXELS, edit=lambda stream: [flipped(stream)[:-4], stream[-4:]])
+    assert not np.array_equal(Image.open(io.BytesIO(content)), PIXELS)
+    (path := tmp_path / "a.png").write_bytes(content)
+    with pytest.raises(OSError, match=r"a\.png.*damaged"):
+        ours()([path] * files)
+
+
 @pytest.mark.parametrize("black", [False, True])
-@pytest.mark.parametrize("fault", ["none", "checksum", "no-end", "interlaced"])
+@pytest.mark.parametrize(
+    "fault", ["none", "checksum", "no-end", "interlaced", "surplus", "no-checksum", "late-header"]
+)
 def test_a_png_with_all_its_rows_is_read_by_both_decoders(fault, black, files):
     pixels = PIXELS.copy()
     pixels[-1] *= not black
@@ -110,8 +132,17 @@ def test_a_png_with_all_its_rows_is_read_by_both_decoders(fault, black, files):
         "checksum": whole[:-16] + bytes(4) + whole[-12:],
         "no-end": whole[:-12],
         "interlaced": png(interlaced_rows(pixels), interlace=1),
+        "surplus": png([*pixels, *pixels[:2]]),
+        "no-checksum": png(pixels, edit=lambda stream: [stream[:-4]]),
+        "late-header": whole[:8] + png_chunk(b"tEXt", b"a\0" + b"\x08" * 30) + whole[8:],
     }[fault]
     assert_parity([content] * files, clean=[Image.fromarray(pixels)] * files)
+
+
+def test_a_lenient_pillow_decides_what_a_failed_checksum_gives(monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    content = DAMAGED["flipped-bit"]
+    assert_parity(content, clean=Image.open(io.BytesIO(content)))
 
 
 def test_the_switches_let_a_short_png_through(monkeypatch):

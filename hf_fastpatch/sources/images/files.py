@@ -43,20 +43,26 @@ class Loader(NamedTuple):
 
     def gives_tensors(self) -> bool:
         """Such a loader does not go through Pillow, and so has no limit on the pixels."""
-        return _gives_tensors(self)
+        with suppress(Exception):
+            return _gives_tensors(self)
+        return False
 
 
+# These two let the loader's errors through, so that a passing one, such as a time-out, is not
+# cached as the answer.
 @cache
 def _turns_by_xmp(loader: Loader) -> bool:
     file = io.BytesIO()
     Image.new("RGB", (2, 1)).save(file, "JPEG", xmp=b'<x tiff:Orientation="6"/>')
-    return size_of(_upstreams(loader, file.getvalue())) == (2, 1)
+    with first_use:
+        return size_of(loader.decode(file.getvalue())) == (2, 1)
 
 
 @cache
 def _gives_tensors(loader: Loader) -> bool:
     Image.new("RGB", (1, 1)).save(file := io.BytesIO(), "JPEG")
-    return isinstance(_upstreams(loader, file.getvalue()), torch.Tensor)
+    with first_use:
+        return isinstance(loader.decode(file.getvalue()), torch.Tensor)
 
 
 def _upstreams(loader: Loader, content: bytes) -> Any:
@@ -132,13 +138,13 @@ class FileImage(Image.Image):
         deep_colour = DEEP in self.traits and depths.has_deep_colour(image)
         if image.format == "PNG":
             pixels = self._decode_png(image, threads)
-            if not (ImageFile.LOAD_TRUNCATED_IMAGES or png.is_whole(self._content, pixels)):
-                if is_strict() and (theirs := _upstreams(self._loader, self._original)) is not None:
-                    return Stored(theirs)
-                raise ValueError("it is truncated or damaged, and some of its rows are lost")
             if pixels is not image:
                 blend = white_blend() if len(pixels) == 4 else None
                 return Stored(pixels, self._orientation, blend)
+            if not (ImageFile.LOAD_TRUNCATED_IMAGES or png.has_all_rows(self._content, image)):
+                if is_strict() and (theirs := _upstreams(self._loader, self._original)) is not None:
+                    return Stored(theirs)
+                raise ValueError("it is truncated or damaged, and some of its rows are lost")
         if for_kernel and (pixels := jpeg.decode_into_kept_memory(image)) is not None:
             return Stored(pixels, self._orientation)
         image.load()
@@ -162,8 +168,9 @@ class FileImage(Image.Image):
         if not self.traits or kind in _read_alike or has_told_of_difference():
             return
         if picture.blend is None or self.width * self.height <= _LARGEST_COMPARED:
-            theirs = _upstreams(self._loader, self._original)
-            if theirs is None or np.array_equal(_pixels(theirs), _pixels(picture)):
+            if (theirs := _upstreams(self._loader, self._original)) is None:
+                return  # a refusal says nothing of the next file
+            if np.array_equal(_pixels(theirs), _pixels(picture)):
                 if PARTIAL_FRAME not in traits:  # that depends on each file's palette
                     _read_alike.add(kind)
                 return

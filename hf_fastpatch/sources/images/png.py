@@ -1,11 +1,17 @@
-"""What is particular to PNG files: their metadata and their wholeness."""
+"""What is particular to PNG files: their metadata and their checksums."""
 
 import struct
 import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
+
+try:
+    import deflate
+except ImportError:  # a Hub export runs without our dependencies
+    deflate = None  # type: ignore[assignment]
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _END = b"\0\0\0\0IEND\xaeB`\x82"
@@ -23,6 +29,11 @@ _PASSES = (
     (0, 1, 1, 2),
 )
 _INFLATED_AT_ONCE = 1 << 13  # compressed bytes, which give at most about 8 MiB
+
+
+class _Chunk(NamedTuple):
+    offset: int  # of its data in the file
+    data: memoryview
 
 
 def with_metadata_first(content: bytes, keep_text: bool = True) -> bytes:
@@ -45,58 +56,75 @@ def with_metadata_first(content: bytes, keep_text: bool = True) -> bytes:
     return b"".join([SIGNATURE, *head, *body]) if changed else content
 
 
-def _pixel_chunks(content: bytes) -> tuple[list[memoryview], bool]:
-    """The compressed rows, and whether their checksums hold."""
-    chunks: list[memoryview] = []
-    view, at, intact = memoryview(content), len(SIGNATURE), True
+def _chunks(content: bytes, wanted: bytes) -> Iterator[_Chunk]:
+    """The chunks of one kind, up to the last of those that hold the compressed rows."""
+    view, at, in_rows = memoryview(content), len(SIGNATURE), False
     while at + 8 <= len(content):
         length, kind = struct.unpack_from(">I4s", content, at)
-        end = at + 8 + length
-        if kind == b"IDAT":
-            chunks.append(view[at + 8 : end])
-            intact = intact and zlib.crc32(view[at + 4 : end]).to_bytes(4) == content[end : end + 4]
-        elif chunks:
-            break
-        at = end + 4
-    return chunks, intact
+        if in_rows and kind != b"IDAT":
+            return
+        if kind == wanted:
+            yield _Chunk(at + 8, view[at + 8 : at + 8 + length])
+        at, in_rows = at + length + 12, kind == b"IDAT"
+
+
+def offset_of_rows(content: bytes) -> int | None:
+    return next((chunk.offset for chunk in _chunks(content, b"IDAT")), None)
 
 
 def is_intact(content: bytes) -> bool:
-    """Whether the checksums of its pixels hold, and it goes on to its end."""
-    return _pixel_chunks(content)[1] and content.endswith(_END)
+    """Whether the chunks with its rows have the right checksums, and it goes on to its end."""
+    return content.endswith(_END) and all(
+        content.startswith(zlib.crc32(data, zlib.crc32(b"IDAT")).to_bytes(4), offset + len(data))
+        for offset, data in _chunks(content, b"IDAT")
+    )
+
+
+def _compressed_rows(content: bytes) -> bytes:
+    return b"".join(chunk.data for chunk in _chunks(content, b"IDAT"))
 
 
 def _bytes_in_rows(content: bytes) -> int:
-    width, height, depth, colour = struct.unpack_from(">IIBB", content, DEPTH_AT - 8)
+    *_, header = _chunks(content, b"IHDR")
+    width, height, depth, colour, interlaced = struct.unpack_from(">IIBBxxB", header.data)
     total = 0
-    for left, top, across, down in _PASSES if content[INTERLACE_AT] else [(0, 0, 1, 1)]:
+    for left, top, across, down in _PASSES if interlaced else [(0, 0, 1, 1)]:
         if columns := len(range(left, width, across)):
             row = 1 + (columns * depth * _SAMPLES[colour] + 7) // 8
             total += row * len(range(top, height, down))
     return total
 
 
-def is_whole(content: bytes, decoded: Image.Image | NDArray[np.uint8]) -> bool:
-    """Decoders take zeros for compressed rows, and leave rows that are missing black."""
-    chunks, intact = _pixel_chunks(content)
-    if intact and not content[INTERLACE_AT]:
-        if isinstance(decoded, Image.Image):
-            last_row = np.asarray(decoded.crop((0, decoded.height - 1, *decoded.size)))
-        else:
-            last_row = decoded[:, -1]
-        if last_row.any():
-            return True
-    stream, needed, found = zlib.decompressobj(), _bytes_in_rows(content), 0
-    for chunk in chunks:
-        for at in range(0, len(chunk), _INFLATED_AT_ONCE):
-            # Where the chunks' checksums fail, the one at the end of the stream must hold.
-            room = max(1, needed - found) if intact else 0
-            try:
-                found += len(stream.decompress(chunk[at : at + _INFLATED_AT_ONCE], room))
-            except zlib.error:
-                return False
-            if stream.eof or (intact and found >= needed):
-                return found >= needed
-            if found > 2 * needed:
-                return False
+def is_verified(content: bytes) -> bool:
+    """Whether libdeflate finds exactly the rows that the header states, with the right checksum."""
+    if deflate is None:
+        return False
+    needed = _bytes_in_rows(content)
+    with suppress(deflate.DeflateError):
+        return len(deflate.zlib_decompress(_compressed_rows(content), needed)) == needed
     return False
+
+
+def has_all_rows(content: bytes, decoded: Image.Image) -> bool:
+    """Pillow leaves missing rows black, and does not always read as far as their checksum.
+
+    Like Pillow and libpng, this accepts surplus data after the rows.
+    """
+    if is_verified(content):
+        return True
+    if deflate is None and is_intact(content) and not decoded.info.get("interlace"):
+        # zlib can take as long again as Pillow did, so here Pillow's own checks have to do.
+        last_row = decoded.crop((0, decoded.height - 1, *decoded.size))
+        if any(last_row.tobytes()):
+            return True
+    rows, needed = _compressed_rows(content), _bytes_in_rows(content)
+    stream, found = zlib.decompressobj(), 0
+    try:
+        for at in range(0, len(rows), _INFLATED_AT_ONCE):
+            found += len(stream.decompress(rows[at : at + _INFLATED_AT_ONCE]))
+            if stream.eof or found > 2 * needed:
+                break
+    except zlib.error:
+        return False
+    # Where the checksum of the rows was not reached, those of their chunks must hold.
+    return found >= needed and (stream.eof or is_intact(content))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ...report.once import first_use
-from .png import DEPTH_AT, INTERLACE_AT
+from .png import DEPTH_AT, INTERLACE_AT, is_verified
 
 _MODES = {"L": "mono", "RGB": "rgb", "RGBA": "rgba"}
 # It holds the GIL throughout. These costs are fitted to screenshots, pages, photos and noise.
@@ -45,12 +45,14 @@ def is_plain(header: Image.Image) -> bool:
 def decode_plain(
     content: bytes, header: Image.Image, may_stall: bool = False
 ) -> NDArray[np.uint8] | None:
-    """A plain 8-bit file as (row, column, channel). None leaves any other to Pillow."""
+    """A plain, undamaged 8-bit file as (row, column, channel). None leaves any other to Pillow."""
     if not is_plain(header) or content[DEPTH_AT] != 8 or content[INTERLACE_AT]:
         return None
     if (not may_stall and _would_stall_others(content, header)) or not (decode := _decoder()):
         return None
     try:
+        if not is_verified(content):  # kornia-rs ignores the checksum of the rows
+            return None
         return np.atleast_3d(decode(content, header.size[::-1], _MODES[header.mode]))
     except Exception:  # it has no type of its own
         return None
