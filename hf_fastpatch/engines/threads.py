@@ -20,8 +20,9 @@ class _Batch:
         self.pending = [(index, function, item) for index, item in enumerate(items)][::-1]
         self.results: dict[int, Any] = {}
         self.errors: dict[int, Exception] = {}
-        self.helpers = 0
-        self.changed = threading.Condition(threading.Lock())
+        # Each helper holds one of these while it works. A Condition would not do: it is written in
+        # Python, so an interrupt can leave its lock held.
+        self.busy: list[threading.Lock] = []
 
     def work(self) -> None:
         while True:
@@ -36,28 +37,17 @@ class _Batch:
                 self.pending.clear()
 
     def help(self) -> None:
-        with self.changed:
-            self.helpers += 1
-        try:
+        with (busy := threading.Lock()):
+            self.busy.append(busy)
             self.work()
-        finally:
-            with self.changed:
-                self.helpers -= 1
-                self.changed.notify()
-
-    def take_first_error(self) -> Exception:
-        """Its traceback holds this batch, so keeping it would keep the call's buffers alive."""
-        error = self.errors[min(self.errors)]
-        self.errors.clear()
-        self.results.clear()
-        return error
 
     def close(self) -> None:
         """Wait for the helpers that have started. A second Ctrl-C must not leave them writing."""
         try:
             self.pending.clear()
-            with self.changed:
-                self.changed.wait_for(lambda: self.helpers == 0)
+            for busy in self.busy:
+                with busy:
+                    pass
         except BaseException:
             self.close()
             raise
@@ -111,8 +101,13 @@ def parallel_map(
     try:
         _helpers.invite(batch, wanted)
         batch.work()
-    finally:
         batch.close()
-    if batch.errors:
-        raise batch.take_first_error()
+        if batch.errors:
+            raise batch.errors[min(batch.errors)]
+    except BaseException:
+        batch.close()
+        # An error's traceback holds the batch, and that cycle would keep the call's buffers alive.
+        batch.errors.clear()
+        batch.results.clear()
+        raise
     return [batch.results.pop(index) for index in range(len(items))]

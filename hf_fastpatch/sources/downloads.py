@@ -15,18 +15,19 @@ _WAY_OUT = "download it yourself, and pass its path"
 
 
 class FailedDownload(UnreadableImage):
-    response: Any = None  # the client's, if the server answered with an error
+    def __init__(self, message: str, response: Any = None) -> None:
+        super().__init__(message)
+        self.response = response  # the client's, if the server answered with an error
 
 
 def _body(name: str, response: Any, largest: int, deadline: float) -> bytes:
     if not 200 <= (status := response.status_code) < 300:
         phrase = next((f" {known.phrase}" for known in HTTPStatus if known == status), "")
-        error = FailedDownload(
+        raise FailedDownload(
             f"cannot download {name}: the server answered {status}{phrase}; check the address, "
-            "and that you may still read it"
+            "and that you may still read it",
+            response,
         )
-        error.response = response
-        raise error
     too_large = f"cannot download {name}: it is over the limit of {largest:,} bytes; {_WAY_OUT}"
     declared = response.headers.get("Content-Length", "")
     if declared.isdecimal() and int(declared) > largest:

@@ -23,9 +23,12 @@ if hasattr(os, "register_at_fork"):
 class _Loan(Borrowed):
     """Every array on the memory holds this."""
 
+    owner = None  # if `__init__` was interrupted
+
     def __del__(self, idle: dict[int, NDArray[np.uint8]] = _idle) -> None:
         buffer: Any = self.owner
-        if POOL_BYTES and buffer.size <= POOL_BYTES:  # a module's names are None as Python exits
+        # A module's names are None as Python exits.
+        if POOL_BYTES and buffer is not None and buffer.size <= POOL_BYTES:
             idle[self.address] = buffer
             kept = 0
             for address, other in reversed(idle.copy().items()):

@@ -59,6 +59,16 @@ def opened(kind: Any, file: Location, **options: Any) -> Any:
         return kind(name, **options)
 
 
+@contextmanager
+def demuxing(file: Location, **options: Any) -> Iterator[Any]:
+    """A demuxer and its streams refer to each other, which would keep the file open afterwards."""
+    demuxer = opened(torchcodec_decoders().Demuxer, file, **options)
+    try:
+        yield demuxer
+    finally:
+        demuxer.streams = ()
+
+
 def _cause(file: Location) -> str | None:
     with suppress(OSError):
         content = file.content
@@ -91,9 +101,8 @@ def naming(file: Location) -> Iterator[None]:
 
 def _has_alpha_beside_its_pictures(file: Location) -> bool:
     """As WebM stores it."""
-    with suppress(Exception):
-        packet = next(opened(torchcodec_decoders().Demuxer, file))
-        return "Matroska BlockAdditional" in packet.side_data
+    with suppress(Exception), demuxing(file) as demuxer:
+        return "Matroska BlockAdditional" in next(demuxer).side_data
     return False
 
 

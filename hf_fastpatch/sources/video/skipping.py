@@ -15,7 +15,7 @@ import torch
 
 from ..locations import Location
 from . import h264
-from .decoder import opened, torchcodec_decoders
+from .decoder import demuxing, torchcodec_decoders
 from .h264 import require
 
 _KEY, _CORRUPT, _HIDDEN = 1, 2, 4  # FFmpeg's packet flags; an edit list hides packets
@@ -98,8 +98,13 @@ def decode_sparsely(
 
     Raises `h264.Doubt` for a stream that it cannot vouch for, normally before the first frame.
     """
-    decoders = torchcodec_decoders()
-    demuxer = opened(decoders.Demuxer, file, streams="video")
+    with demuxing(file, streams="video") as demuxer:
+        yield from _wanted_frames(demuxer, count, indices, threads)
+
+
+def _wanted_frames(
+    demuxer: Any, count: int, indices: Sequence[int], threads: int
+) -> Iterator[torch.Tensor]:
     (stream,) = demuxer.streams
     parameters = stream.codec_parameters
     require(parameters.codec == "h264", "it is not H.264")
@@ -115,7 +120,7 @@ def decode_sparsely(
 
     demuxer.seek(needed[-1] * parameters.time_base)
     frames = _decode(demuxer, stream.make_decoder("cpu", num_ffmpeg_threads=threads), needed)
-    converter = decoders.ColorConverter("cpu")
+    converter = torchcodec_decoders().ColorConverter("cpu")
     for index in indices:
         frame = next((frame for frame in frames if frame.pts >= times[index]), None)
         if frame is None or frame.pts != times[index]:

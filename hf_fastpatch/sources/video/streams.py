@@ -29,7 +29,7 @@ class _Cursor:
         self._pictures, self._count = pictures, count
         self._rest: Iterator[Picture] | None = None
         self._position = -1
-        self._picture: Picture = torch.empty(0)
+        self._picture: Picture = torch.empty(0, device=CPU)
 
     def load(self, position: int) -> Picture:
         if position != self._position:
