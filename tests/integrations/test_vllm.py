@@ -1,6 +1,7 @@
 """Our steps in vLLM, against a stand-in with its names. `scripts/real_tools` runs the real one."""
 
 import io
+import os
 import pickle
 import subprocess
 import sys
@@ -15,13 +16,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image, ImageFile, ImageOps
+from sources.interrupts import interrupt_everywhere
 from transformers import AutoProcessor
 
 from hf_fastpatch import disable
 from hf_fastpatch.integrations.switching import attach_in_place, attach_to_call
-from hf_fastpatch.integrations.vllm import seen
+from hf_fastpatch.integrations.vllm import plugin, seen
+from hf_fastpatch.processors.options import keeps_levels
 from hf_fastpatch.processors.text import calling as text
 from hf_fastpatch.rebinding import rebound
+from integrations.test_pillow_png import with_a_failing_checksum
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (60, 90, 4), np.uint8)
 RGBA = Image.fromarray(PIXELS)
@@ -143,6 +147,8 @@ FILES = {
     "palette": encoded(RGB.convert("P"), "PNG"),
     "gif": encoded(RGB, "GIF"),
     "tiff": encoded(RGB, "TIFF", 6),
+    # Pillow raises only at the first attempt to load it, and vLLM ignores that one.
+    "failing checksum": with_a_failing_checksum(),
 }
 
 
@@ -239,6 +245,39 @@ def test_a_later_vllm_runs_its_own_code(vllm, monkeypatch, change):
     with pytest.warns(UserWarning, match="cannot attach to vllm") as warnings:
         attach_in_place()
     assert len(warnings) == 1 and vllm.classes["http"] is Connector
+
+
+@pytest.mark.parametrize("switch_on", [attach_in_place, plugin.register])
+def test_an_older_vllm_is_told_which_version_is_needed(vllm, monkeypatch, switch_on):
+    monkeypatch.setenv("HF_FASTPATCH_VLLM", "1")
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version_tuple__=(0, 33, 0)))
+    monkeypatch.delattr(Connector, "_image_io")
+    del vllm.parse.normalize_image
+    with pytest.warns(UserWarning, match=r"needs vLLM 0\.34 or later, and this is 0\.33") as said:
+        switch_on()
+    assert len(said) == 1 and vllm.classes["http"] is Connector
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("version", [(0, 34, 0), (1, 0, 0), (0, 1, "dev7"), (0, 0, "dev")])
+def test_the_plugin_says_that_it_ran(vllm, monkeypatch, capsys, version):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version_tuple__=version))
+    plugin.register()
+    assert not capsys.readouterr().err
+    monkeypatch.setenv("HF_FASTPATCH_VLLM", "1")
+    plugin.register()
+    assert f"vLLM plugin ran in process {os.getpid()}" in capsys.readouterr().err
+    assert vllm.classes["http"] is not Connector
+
+
+def test_an_interrupted_call_leaves_the_type_option_in_force(vllm):
+    def call():
+        assert Context().call_hf_processor(keeps_levels.get, {}, {})
+
+    attach_in_place()
+    call()
+    for _ in interrupt_everywhere(call):
+        assert not keeps_levels.get()
 
 
 @pytest.mark.parametrize(("scales", "dtype"), [(False, torch.uint8), (True, torch.bfloat16)])

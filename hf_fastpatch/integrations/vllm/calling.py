@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import lru_cache
 from typing import Any
 
@@ -43,11 +44,12 @@ def _with_one_tokenizer(processor: Any) -> Iterator[Any]:
 
 
 def call_processor(upstream: Step, context: object, /, *args: Any, **kwargs: Any) -> Any:
-    token = keeps_levels.set(True)
-    try:
+    def call() -> Any:
+        keeps_levels.set(True)
         if not args:
             return upstream(context, **kwargs)
         with _with_one_tokenizer(args[0]) as processor:
             return upstream(context, processor, *args[1:], **kwargs)
-    finally:
-        keeps_levels.reset(token)
+
+    # The variable is set in a copy of the context, so no interrupt can leave it set.
+    return copy_context().run(call)

@@ -1,15 +1,35 @@
 """Stands in for vLLM's default media connector. One that the user names or registers wins."""
 
+import sys
 from types import ModuleType
 from typing import Any
 
+from ...report.once import say_once
 from ...report.switches import is_off
 from ..hooks import Undo
 
 _DEFAULT = "http"
+_OLDEST = 0, 34
+_UNTAGGED = 0, 1  # a build from source without git's tags has this version at most
+
+
+def tell_if_too_old() -> bool:
+    """Whether the vLLM of this process is too old for the connector."""
+    vllm = sys.modules.get("vllm")
+    version = getattr(vllm, "__version_tuple__", _UNTAGGED)[:2]
+    if not _UNTAGGED < version < _OLDEST:
+        return False
+    say_once(
+        f"faster image loading needs vLLM {_OLDEST[0]}.{_OLDEST[1]} or later, and this is "
+        f"{version[0]}.{version[1]}, so vLLM's own loader runs. The processors are still sped up.",
+        topic="attaching",  # it explains any other patch that this version refuses
+    )
+    return True
 
 
 def register_connector(media: ModuleType) -> Undo:
+    if tell_if_too_old():
+        return lambda: None
     from .loading import loader_class
 
     registry, stock, stock_loader = (

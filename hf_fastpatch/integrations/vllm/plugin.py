@@ -4,11 +4,18 @@ It is listed among the platform plugins, and claims no platform. A general plugi
 Rust front end off merely by being installed.
 """
 
+import os
+
+from ...report.lines import tell
 from ...report.switches import is_set
 
 
 def register() -> None:
     if is_set("HF_FASTPATCH_VLLM"):
         from ..switching import attach_in_place
+        from .connector import tell_if_too_old
 
+        tell_if_too_old()
         attach_in_place(pillow=True)
+        # vLLM sets up only its own logger, so a record of ours would not reach the server's log.
+        tell(f"the vLLM plugin ran in process {os.getpid()}")
