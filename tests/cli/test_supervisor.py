@@ -73,13 +73,16 @@ def test_a_fatal_signal_is_reported(contained, above, number):
     assert contained(*above, *EXEC, *command, status=status).stderr.endswith(SUMMARY)
 
 
-# The real-time signal is passed on last, so by its arrival any second copy has come too.
+# Two copies of a signal merge unless the first is taken in between, so the launcher is stopped
+# until then. The real-time signal is passed on last, so by its arrival any second copy has come.
+STOP = "os.system('kill -STOP %d; until grep -q stopped /proc/%d/status; do :; done' % (up, up))"
 COUNT_SIGNALS = """
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.{0}, signal.SIGRTMAX])
+    up = os.getppid()
     {1}
     signal.sigwait([signal.{0}])
-    os.kill(os.getppid(), signal.SIGCONT)
-    os.kill(os.getppid(), signal.SIGRTMAX)
+    os.kill(up, signal.SIGCONT)
+    os.kill(up, signal.SIGRTMAX)
     signal.sigwait([signal.SIGRTMAX])
     print("twice" if signal.sigpending() else "once")
 """
@@ -89,8 +92,8 @@ COUNT_SIGNALS = """
     ("above", "send"),
     [
         ([], "os.kill(1, signal.SIGTERM)"),
-        (INIT, "os.kill(os.getppid(), signal.SIGSTOP); os.killpg(0, signal.SIGTERM)"),
-        (INIT, "os.setsid(); os.killpg(os.getppid(), signal.SIGTERM)"),
+        (INIT, f"{STOP}; os.killpg(0, signal.SIGTERM)"),
+        (INIT, "os.setsid(); os.killpg(up, signal.SIGTERM)"),
     ],
     ids=["to the launcher", "to the group", "to a group that the command has left"],
 )
@@ -101,8 +104,9 @@ def test_a_signal_arrives_once(contained, above, send):
 
 def test_the_command_has_the_terminal_and_gets_ctrl_c_once(contained):
     keyboard, terminal = os.openpty()
-    send = f"os.write({keyboard}, b'typed\\n'); print(input()); os.write({keyboard}, b'\\3')"
-    command = ["setsid", "--ctty", *EXEC, *python(COUNT_SIGNALS.format("SIGINT", send))]
+    read = f"os.write({keyboard}, b'typed\\n'); print(input())"
+    send = f"{read}; {STOP}; os.write({keyboard}, b'\\3')"
+    command = [*SHELL, "setsid", "--ctty", *EXEC, *python(COUNT_SIGNALS.format("SIGINT", send))]
     try:
         assert contained(*command, stdin=terminal, pass_fds=[keyboard]).stdout == "typed\nonce\n"
     finally:
