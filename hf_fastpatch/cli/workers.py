@@ -1,17 +1,22 @@
 """Work on every core of this machine, or on Ray. Results come in order, and memory stays level."""
 
+import atexit
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
+import tempfile
 import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -84,18 +89,50 @@ def on_this_machine(
             pool.shutdown(cancel_futures=True)
 
 
+def _home_for_ray() -> Path:
+    """A new folder with links to all that the user's home holds, and a description of the cluster.
+
+    Even with usage statistics off, Ray asks the metadata addresses of three clouds where it runs,
+    unless its home has that description. It has no other switch for this.
+    """
+    home = Path(tempfile.mkdtemp(prefix="hf-fastpatch-home-"))
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    for entry in Path(os.path.expanduser("~")).glob("*"):
+        with suppress(OSError):  # the name is taken, or this system does not allow links
+            (home / entry.name).symlink_to(entry.absolute())
+    return home
+
+
+def _start_local_cluster(ray: Any) -> None:
+    home, variable = _home_for_ray(), "USERPROFILE" if os.name == "nt" else "HOME"
+    before, os.environ[variable] = os.environ.get(variable), str(home)
+    try:
+        # Ray would ask Google's metadata address about any TPU that it found.
+        ray.init(
+            "local", include_dashboard=False, resources={"TPU": 0}, _node_ip_address="127.0.0.1"
+        )
+    finally:
+        del os.environ[variable]
+        if before is not None:
+            os.environ[variable] = before
+    # Ray reads the file in the background, so the folder must outlast it. These run in reverse.
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    atexit.register(ray.shutdown)
+
+
 def _connect(address: str) -> Any:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if not (address := address or os.environ.get("RAY_ADDRESS", "")):
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    if address == "local":
         # Without it, Ray listens on the machine's outward address in place of loopback.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     ray = extra("ray", "ray")
     if ray.is_initialized():
         return ray
-    if address:
-        ray.init(address)
+    if address == "local":
+        _start_local_cluster(ray)
     else:
-        ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1")
+        ray.init(address)
     return ray
 
 

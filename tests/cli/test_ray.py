@@ -2,14 +2,18 @@
 
 import json
 import os
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from support import QWEN3, assert_same, picture, run_python, upstream
+from support import QWEN3, assert_same, linux_only, picture, run_python, upstream
 
 from hf_fastpatch import load_result
-from hf_fastpatch.cli import main
+from hf_fastpatch.cli import main, workers
 
-pytest.importorskip("ray")
+ray = pytest.importorskip("ray")
 CODE = """
     import os, ray, sys
     from hf_fastpatch.cli import main, scan
@@ -55,3 +59,65 @@ def test_scan_and_run_lose_nothing_with_a_worker(checkpoints, tmp_path, monkeypa
     for seed in range(4):
         expected = upstream(config=QWEN3)(f"in/{seed}.png", return_tensors="pt")
         assert_same(load_result(f"out/{seed}.png.safetensors"), expected)
+
+
+@pytest.fixture
+def without_a_cluster(monkeypatch, tmp_path):
+    """Stands in for `ray.init`, with Ray's own code for the two lookups, and nothing to reach."""
+    import requests
+    from ray._common.usage import usage_lib
+    from ray._private.accelerators import TPUAcceleratorManager
+    from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+
+    seen = SimpleNamespace(urls=[], at_exit=[])
+
+    def request(session, method, url, **_):
+        seen.urls.append(url)
+        raise requests.ConnectionError
+
+    def init(address, resources=None, **_):
+        seen.home = Path.home()
+        ResourceAndLabelSpec(num_gpus=0, resources=resources).resolve(True, "127.0.0.1")
+        usage_lib.get_cluster_config_to_report(os.path.expanduser("~/ray_bootstrap_config.yaml"))
+
+    monkeypatch.setattr(requests.Session, "request", request)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("a name was looked up"))
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a socket was connected"))
+    monkeypatch.setattr(TPUAcceleratorManager, "get_current_node_num_accelerators", lambda: 4)
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.setattr(ray, "shutdown", lambda: seen.at_exit.append(seen.home.exists()))
+    monkeypatch.setattr(
+        workers, "atexit", SimpleNamespace(register=(ending := ExitStack()).callback)
+    )
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path), "USERPROFILE": str(tmp_path)})
+    with ending:
+        seen.exit = ending.close
+        yield seen
+
+
+def test_the_stand_in_notices_both_lookups(without_a_cluster):
+    ray.init("local")
+    assert any("169.254.169.254" in url for url in without_a_cluster.urls)
+    assert any("instance/attributes" in url for url in without_a_cluster.urls)
+
+
+@pytest.mark.parametrize(("address", "variable"), [("", ""), ("local", ""), ("", "local")])
+def test_a_local_cluster_asks_no_metadata_address(without_a_cluster, address, variable):
+    os.environ["RAY_ADDRESS"] = variable
+    workers._connect(address)
+    assert without_a_cluster.urls == []
+    assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+
+
+@linux_only
+def test_ray_sees_the_users_home_and_leaves_it_as_it_was(without_a_cluster, tmp_path):
+    (tmp_path / ".local").mkdir()
+    for name in (names := [".local/package", "ray_bootstrap_config.yaml"]):
+        (tmp_path / name).write_text("the user's")
+    workers._connect("")
+    assert Path.home() == tmp_path != without_a_cluster.home
+    assert (without_a_cluster.home / names[0]).read_text() == "the user's"
+    without_a_cluster.exit()
+    assert without_a_cluster.at_exit == [True] and not without_a_cluster.home.exists()
+    assert {(tmp_path / name).read_text() for name in names} == {"the user's"}
