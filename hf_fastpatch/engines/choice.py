@@ -93,6 +93,9 @@ def _choose_on_gpu(arithmetic: Arithmetic, wanted: Forced, layout: Layout | None
     triton = _triton()
     if isinstance(triton, str):
         return _portable(f"Triton is missing ({triton})")
+    # The kernel finds its pixels by their addresses, which the interpreter reads on the host.
+    if triton.INTERPRETED and arithmetic.device != CPU:
+        return _portable("Triton's interpreter (TRITON_INTERPRET) cannot read a GPU's memory")
     if beyond := _beyond_kernels(arithmetic):
         return _portable(beyond)
     if layout is None:

@@ -17,10 +17,19 @@ def _clear_spare_rows(plan: Plan, out: torch.Tensor) -> None:
         rows[slab.rows.stop : slab.rows.stop + slab.geometry.spare_rows] = 0
 
 
+def _wait_for_inputs(plan: Plan) -> None:
+    """Other threads may copy a GPU's pixels to the host, and lack the caller's stream."""
+    for device in {frame.device for clip in plan.clips for frame in clip.frames}:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+
+
 def run(plan: Plan, choice: Choice, out: torch.Tensor | None = None) -> torch.Tensor:
     """The plan's patches, one to a row. `out` is contiguous, and of the plan's shape and type."""
     if out is None:
         out = allocate(plan.shape, plan.output_dtype, plan.device)
+    if choice.on_cpu or plan.device == CPU:
+        _wait_for_inputs(plan)
     if choice.on_cpu:
         on_host = allocate(plan.shape, plan.output_dtype, CPU)
         choice.engine.write(replace(plan, device=CPU), on_host)

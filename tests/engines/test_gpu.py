@@ -34,8 +34,9 @@ from torchvision.transforms.v2.functional import _geometry
 
 pytest.importorskip("triton")
 
-from hf_fastpatch.engines import choice, selfcheck
+from hf_fastpatch.engines import choice, running, selfcheck
 from hf_fastpatch.engines.engine import Arithmetic, forced
+from hf_fastpatch.engines.portable import engine as portable
 from hf_fastpatch.engines.triton import engine as gpu
 from hf_fastpatch.engines.triton import staging
 from hf_fastpatch.plan.pictures import Stored
@@ -258,11 +259,50 @@ def test_a_variant_that_does_not_compile_costs_only_speed(failing_checks, monkey
 def test_cpu_exact_on_an_older_gpu_goes_to_the_cpu(failing_checks, monkeypatch, capability, name):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(choice, "passes", lambda *_: True)
+    monkeypatch.setattr(gpu, "INTERPRETED", False)
     plan = plan_for([picture()])
     work = Arithmetic(plan.steps, torch.uint8, torch.float32, torch.device("cuda"), True, True)
     chosen = choice._choose(work, forced(), plan.layout)
     assert (chosen.name, chosen.provisional) == (name, False)
     assert chosen.on_cpu == ("sm_80" in str(chosen.reason)) == (name == "native")
+
+
+@pytest.mark.parametrize(("cpu_exact", "name"), [(True, "native"), (False, "portable")])
+def test_the_interpreter_is_never_given_a_gpus_memory(failing_checks, monkeypatch, cpu_exact, name):
+    assert (os.environ.get("TRITON_INTERPRET") == "1") == gpu.INTERPRETED
+    monkeypatch.setattr(gpu, "INTERPRETED", True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(choice, "passes", lambda *_: True)
+    plan = plan_for([picture()])
+    work = Arithmetic(plan.steps, torch.uint8, torch.float32, torch.device("cuda"), cpu_exact, True)
+    chosen = choice._choose(work, forced(), plan.layout)
+    assert (chosen.name, chosen.on_cpu) == (name, cpu_exact) and "interpreter" in chosen.reason
+
+
+@pytest.mark.parametrize(("device", "threads"), [("cpu", 2), ("cuda", 1)])
+def test_a_gpus_pixels_are_divided_on_the_callers_thread(monkeypatch, tmp_path, device, threads):
+    """A stream belongs to a thread. A file in the batch makes parallel loading worthwhile."""
+    picture().save(file := str(tmp_path / "a.png"))
+    plan, used = plan_for([file, noise(30, 50, 3)], input_divisor=255), []
+    plan.clips[1].frames[0].device = torch.device(device)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(
+        portable, "parallel_map", lambda load, slabs, count: used.append(count) or map(load, slabs)
+    )
+    assert len(list(gpu.loaded_slabs(list(plan.slabs())))) == 2 and set(used) == {threads}
+
+
+def test_the_cpu_reads_a_gpus_pixels_only_once_the_callers_stream_has_made_them(monkeypatch):
+    plan, events = plan_of(ours(config=SMALL), [picture()]), []
+    plan.clips[0].frames[0].device = torch.device("cuda:1")
+
+    def stream(device):
+        return SimpleNamespace(synchronize=lambda: events.append(str(device)))
+
+    monkeypatch.setattr(torch.cuda, "current_stream", stream)
+    engine = SimpleNamespace(write=lambda *_: events.append("write"))
+    running.run(plan, choice.Choice(engine, "native"))
+    assert events == ["cuda:1", "write"]
 
 
 def test_cpu_exact_divides_bytes_as_the_cpu_does(monkeypatch):
@@ -360,7 +400,9 @@ def test_the_kernel_compiles_for_an_h100():
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource
         from hf_fastpatch.engines.triton import kernel as k
+        from hf_fastpatch.engines.triton.engine import INTERPRETED
 
+        assert not INTERPRETED
         assert [p.name for p in k.write_tiles.params if p.do_not_specialize_on_alignment] == ["out"]
         cases = [(0, "uint8", "u8"), (1, "float32", "i32"), (2, "bfloat16", "i16")]
         cases += [(3, "float32", "i32"), (3, "float16", "i16"), (3, "bfloat16", "i16")]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ...plan.pictures import Pixels
-from ...plan.plans import Geometry, Plan, Slab
+from ...plan.plans import CPU, Geometry, Plan, Slab
 from ...sources.arrays import plain
 from ..threads import parallel_map
 from .writing import write_patches, write_planes
@@ -16,6 +16,8 @@ def loaded_slabs(slabs: Sequence[Slab]) -> Iterator[tuple[Slab, list[Pixels]]]:
     """Each slab with its pictures. Image files are decoded in parallel, one slab to a thread."""
     firsts = [slab.frames[0] for slab in slabs]
     parallel = any(f.slow_to_load for f in firsts) and not any(f.in_order for f in firsts)
+    # Another thread would divide a GPU's pixels on its own stream, and not on the caller's.
+    parallel = parallel and all(f.device == CPU for slab in slabs for f in slab.frames)
     threads = torch.get_num_threads() if parallel else 1
     for first in range(0, len(slabs), threads):
         window = slabs[first : first + threads]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from triton.runtime import JITFunction
 
 from ...plan.pictures import Size
 from ...plan.plans import CPU, Plan, Steps
@@ -22,6 +23,8 @@ from .staging import Staging, upload
 _MOST_FRAMES = 128
 _FLOAT_COPY_BYTES = 512 << 20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+# Triton decides this when it defines the kernel, and a later change of the variable does not count.
+INTERPRETED = not isinstance(kernel.write_tiles, JITFunction)
 
 
 class _Source(NamedTuple):
