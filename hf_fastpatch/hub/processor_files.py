@@ -6,8 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub import (
+    cached_assets_path,
+    list_repo_files,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
+from huggingface_hub.utils import filter_repo_objects
 
 from ..report.once import say_once
 from .checkpoints import not_on_the_hub, reporting
@@ -57,30 +63,59 @@ def copies_of(part: str, configs: Configs) -> Iterator[dict[str, Any]]:
         yield configs[flat]
 
 
-def _look_up(repo_id: str, name: str, revision: str | None) -> Path | bool:
-    """The file, or else whether the repository is known to have none."""
-    with suppress(EntryNotFoundError):
-        return Path(hf_hub_download(repo_id, name, revision=revision))
-    return try_to_load_from_cache(repo_id, name, revision=revision) is not None
+def _saved_listing(repo_id: str, snapshot: Path) -> Path:
+    """The names of a commit's processor files are kept here, for a later export offline."""
+    return cached_assets_path("hf_fastpatch", repo_id, "listings") / f"{snapshot.name}.json"
 
 
-def download(repo_id: str, revision: str | None) -> Path:
-    """A folder with a repository's processor files. Offline, none that matters may be missing."""
+def _lacking(folder: Path, names: list[str]) -> list[str]:
+    return [name for name in names if not (folder / name).is_file()]
+
+
+def _fetch(repo_id: str, revision: str | None, listing: list[str]) -> Path:
+    """Only the listing tells which files are absent, because a mirror's 404 does not say why."""
+    patterns = [*_PATTERNS, CARD]
+    names = list(filter_repo_objects(listing, allow_patterns=patterns))
+    folder = Path(snapshot_download(repo_id, revision=revision, allow_patterns=patterns))
+    if lacking := _lacking(folder, names):  # it gives what is cached if the connection drops
+        raise FileNotFoundError(f"{', '.join(lacking)} could not be downloaded; try again")
+    with suppress(OSError):  # the cache may be read-only
+        _saved_listing(repo_id, folder).write_text(json.dumps(names), "utf-8")
+    return folder
+
+
+def _from_cache(repo_id: str, revision: str | None, error: Exception) -> Path:
+    """`error` is why the Hub gave no listing. No file that matters may be missing."""
     needed = IMAGE_CONFIG, NESTED_CONFIG, VIDEO_CONFIG, "tokenizer.json", "tokenizer_config.json"
-    with reporting(not_on_the_hub(repo_id)):
-        with suppress(LocalEntryNotFoundError):
-            snapshot_download(repo_id, revision=revision, allow_patterns=[*_PATTERNS, CARD])
-        found = {name: _look_up(repo_id, name, revision) for name in (*needed, CARD)}
-        folders = [path.parent for path in found.values() if isinstance(path, Path)]
-        if not folders:
-            raise FileNotFoundError("no processor's files could be downloaded, and none is cached")
-    if (folders[0] / ".gitattributes").exists():  # only a download of everything fetches that
-        return folders[0]
+    # Each is a path, a mark that the repository has no such file, or None if that is not known.
+    found = {n: try_to_load_from_cache(repo_id, n, revision=revision) for n in (*needed, CARD)}
+    folder = next((Path(path).parent for path in found.values() if isinstance(path, str)), None)
+    if folder is None:
+        raise OSError(f"{not_on_the_hub(repo_id)}: {error}") from error
+    with suppress(OSError, ValueError):  # there may be no listing, or only a part of one
+        if not _lacking(folder, json.loads(_saved_listing(repo_id, folder).read_bytes())):
+            return folder
+    if (folder / ".gitattributes").exists():  # only a download of everything fetches that
+        return folder
     if unknown := [name for name in needed if not found[name]]:
         raise FileNotFoundError(
             f"the Hub is out of reach, and the cache holds only a part of {repo_id}: it lacks "
             f"{', '.join(unknown)}. Export it once while online, or give a folder with its files."
-        )
+        ) from error
     if not found[CARD]:
         say_once(f"the card of {repo_id} is not cached, so add its licence to the export yourself.")
-    return folders[0]
+    return folder
+
+
+def download(repo_id: str, revision: str | None) -> Path:
+    """A folder with a repository's processor files."""
+    with reporting(not_on_the_hub(repo_id)):
+        try:
+            listing = list_repo_files(repo_id, revision=revision)
+        except (HFValidationError, RevisionNotFoundError):
+            raise
+        except Exception as error:  # the types of network errors depend on the client's version
+            unreachable = error
+        else:
+            return _fetch(repo_id, revision, listing)
+    return _from_cache(repo_id, revision, unreachable)

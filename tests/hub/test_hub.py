@@ -80,6 +80,7 @@ def hide_the_package(monkeypatch, request):
         # The module cache is keyed by content, and must not hand back one that found the package.
         with (folder / "fastpatch.py").open("a") as code:
             code.write(f"# {request.node.name}\n")
+        monkeypatch.setattr(sys, "path", sys.path.copy())  # the loader adds to it
         monkeypatch.setitem(sys.modules, "hf_fastpatch", None)
         monkeypatch.setitem(sys.modules, "hf_fastpatch.hub.remote_classes", None)
         return folder
@@ -458,3 +459,36 @@ def test_push_and_download_with_the_real_client(checkpoints, tmp_path):
     assert (
         b"Qwen3VLVideoProcessor" in contents(tmp_path / "loaded")["video_preprocessor_config.json"]
     )
+
+
+def test_through_a_mirror_and_then_offline(tmp_path):
+    code = """
+        import os, pathlib, sys
+        import huggingface_hub
+        from hf_fastpatch.cli import main
+
+        os.chdir(sys.argv[1])
+        assert main(["export", "me/vit", "online"]) == 0
+        assert main(["export", "me/absent", "absent"]) == 1
+        huggingface_hub.constants.HF_HUB_OFFLINE = True
+        getattr(huggingface_hub.utils._http, "reset_sessions", int)()  # 0.x reads it per session
+        assert main(["export", "me/vit", "offline"]) == 0
+        next(pathlib.Path("home").rglob("LICENSE")).unlink()
+        assert main(["export", "me/vit", "partial"]) == 1
+    """
+    with stand_in_hub.serve(is_mirror=True) as hub:
+        hub.repos["me/vit"] = {
+            "config.json": b'{"model_type": "vit"}',
+            "preprocessor_config.json": b'{"image_processor_type": "ViTImageProcessor"}',
+            "LICENSE": b"Terms",
+            "model.safetensors": b"Weights",
+        }
+        env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
+        env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+        done = run_python(code, tmp_path, env=os.environ | env)
+    online, offline = (contents(tmp_path / name) for name in ("online", "offline"))
+    assert online["LICENSE"] == b"Terms" and "model.safetensors" not in online
+    assert online.keys() == offline.keys()
+    assert online["preprocessor_config.json"] == offline["preprocessor_config.json"]
+    assert "me/absent is not a folder or a preset" in done.stderr
+    assert "holds only a part of me/vit" in done.stderr

@@ -37,6 +37,8 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(data)
 
     def missing(self, code, **headers):
+        if self.server.is_mirror:  # a mirror need not pass on the Hub's own headers
+            return self.reply(b"", 404)
         self.reply({"error": code}, 404, X_Error_Code=code, **headers)
 
     def do_POST(self):
@@ -97,9 +99,10 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serve():
+def serve(is_mirror=False):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.url, hub.repos, hub.private = f"http://127.0.0.1:{hub.server_port}", {}, {}
+        hub.is_mirror = is_mirror
         hub.tags = {}  # the files at (repository, tag)
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
