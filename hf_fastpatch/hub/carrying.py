@@ -10,14 +10,22 @@ import re
 import sys
 import zipfile
 from collections.abc import Sequence
+from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from .. import __version__
-from .remote_code import platform_name
+from .remote_code import REQUIREMENTS, core_tags, platform_name
 
 LOADER, PACKAGE = "fastpatch.py", "fastpatch_package.py"
 _ROOT = Path(__file__).parent.parent
-_CORE_NAMES = ("_core.abi3.so", "_core.pyd")
+_DISTRIBUTION = "hf-fastpatch"
+_STABLE_ABI_CORES = ("_core.abi3.so", "_core.pyd")
+_CORE_IN_WHEEL = r"hf_fastpatch/_core(\.[\w-]+)?\.(so|pyd)"
+_WHEEL_NAME = (
+    r".*-(?P<abi>cp3\d+-(abi3|cp3\d+t?))"
+    r"-(?P<system>[a-z]+)[^-]*?_(?P<machine>x86_64|amd64|aarch64|arm64)\.whl"
+)
 _WHEEL_SYSTEMS = {
     "manylinux": "linux",
     "linux": "linux",
@@ -55,9 +63,24 @@ def _sources() -> Files:
     }
 
 
+def _requirements() -> bytes:
+    """What an installer would check: Python's version, and every dependency that is no extra's."""
+    if (carried := _ROOT.parent / REQUIREMENTS).exists():  # this copy came with an export
+        return carried.read_bytes()
+    try:
+        declared = metadata.metadata(_DISTRIBUTION)
+    except metadata.PackageNotFoundError:
+        raise ValueError(
+            "an export states the package's requirements, which only an installed package "
+            "knows; install hf_fastpatch with pip first"
+        ) from None
+    libraries = [line for line in declared.get_all("Requires-Dist", []) if "extra ==" not in line]
+    return "\n".join([f"python{declared['Requires-Python']}", *sorted(libraries), ""]).encode()
+
+
 def _core_of_wheel(path: Path, sources: Files) -> Files:
-    tag = re.fullmatch(r".*-([a-z]+)[^-]*?_(x86_64|amd64|aarch64|arm64)\.whl", path.name)
-    if not (tag and tag[1] in _WHEEL_SYSTEMS and zipfile.is_zipfile(path)):
+    tag = re.fullmatch(_WHEEL_NAME, path.name)
+    if not (tag and tag["system"] in _WHEEL_SYSTEMS and zipfile.is_zipfile(path)):
         raise ValueError(
             f"{path} is not a wheel for one platform, with the name that it was built with"
         )
@@ -65,16 +88,28 @@ def _core_of_wheel(path: Path, sources: Files) -> Files:
         theirs = {
             n: _with_plain_line_ends(wheel.read(n)) for n in wheel.namelist() if _is_carried(n)
         }
-        name = next((n for n in _CORE_NAMES if f"hf_fastpatch/{n}" in wheel.namelist()), None)
+        name = next((n for n in wheel.namelist() if re.fullmatch(_CORE_IN_WHEEL, n)), None)
         if theirs != sources or not name:
             raise ValueError(f"{path} lacks this source or the core; build it from the same commit")
-        platform = f"{_WHEEL_SYSTEMS[tag[1]]}-{_WHEEL_MACHINES[tag[2]]}"
-        return {f"cores/{platform}/{name}": wheel.read(f"hf_fastpatch/{name}")}
+        platform = f"{_WHEEL_SYSTEMS[tag['system']]}-{_WHEEL_MACHINES[tag['machine']]}"
+        return {f"cores/{tag['abi']}-{platform}/{Path(name).name}": wheel.read(name)}
+
+
+def _installed_tags() -> list[str]:
+    records = (d.read_text("WHEEL") or "" for d in metadata.distributions(name=_DISTRIBUTION))
+    abis = re.findall(r"^Tag: (\w+-\w+)-", next(filter(None, records), ""), re.MULTILINE)
+    return [f"{abi}-{platform_name()}" for abi in abis]
 
 
 def _own_core() -> Files:
-    found = [path for name in _CORE_NAMES if (path := _ROOT / name).exists()]
-    return {f"cores/{platform_name()}/{path.name}": path.read_bytes() for path in found}
+    """Unless the wheel that it came in vouches for other Pythons, it serves this one alone."""
+    spec, loadable = find_spec("hf_fastpatch._core"), core_tags()
+    if not (spec and spec.origin and loadable):
+        return {}
+    path = Path(spec.origin)
+    declared = _installed_tags() if path.name in _STABLE_ABI_CORES else []
+    tag = next((tag for tag in declared if tag in loadable), loadable[0])
+    return {f"cores/{tag}/{path.name}": path.read_bytes()}
 
 
 def _refuse_local_paths(cores: Files) -> None:
@@ -89,7 +124,7 @@ def _refuse_local_paths(cores: Files) -> None:
 
 
 def code_files(source_only: bool = False, wheels: Sequence[str | Path] = ()) -> Files:
-    """In the order of writing. A wheel's core takes the place of ours for the same platform."""
+    """In the order of writing. A wheel's core takes the place of ours for the same tag."""
     if source_only and wheels:
         raise ValueError("an export of the source alone takes no wheels")
     sources, cores = _sources(), {} if source_only else _own_core()
@@ -102,13 +137,13 @@ def code_files(source_only: bool = False, wheels: Sequence[str | Path] = ()) -> 
         )
     _refuse_local_paths(cores)
     with zipfile.ZipFile(archive := io.BytesIO(), "w") as writer:
-        for name, content in sorted((sources | cores).items()):
+        for name, content in sorted((sources | cores | {REQUIREMENTS: _requirements()}).items()):
             member = zipfile.ZipInfo(name)  # which is dated 1980
             member.create_system = 3
             writer.writestr(member, content, zipfile.ZIP_DEFLATED)
     digest = hashlib.sha256(archive.getvalue()).hexdigest()
     loader = sources["hf_fastpatch/hub/remote_code.py"].replace(
-        b'SHA256 = ""', f'SHA256 = "{digest}"'.encode()
+        b'VERSION = ""\nSHA256 = ""', f'VERSION = "{__version__}"\nSHA256 = "{digest}"'.encode()
     )
     # In one line, which transformers' searches for imports pass over at once.
     package = _HEADER.encode() + b'ARCHIVE = """' + base64.b64encode(archive.getvalue()) + b'"""\n'
@@ -116,6 +151,7 @@ def code_files(source_only: bool = False, wheels: Sequence[str | Path] = ()) -> 
 
 
 def platforms_in(files: Files) -> list[str]:
+    """The tag of each core, such as `cp311-abi3-linux-x86_64`."""
     content = base64.b64decode(files[PACKAGE].partition(b'ARCHIVE = """')[2])
     names = zipfile.ZipFile(io.BytesIO(content)).namelist()
     return [name.split("/")[1] for name in names if name.startswith("cores/")]

@@ -1,12 +1,17 @@
 """The classes of an export's `fastpatch.py`.
 
-Exports that exist already call `attribute_of`, so its name and meaning can never change.
+Published exports import this module by its path and call `attribute_of`, so neither can ever
+change. In turn, this module may rely on nothing of a loader but its `upstream_class`.
 """
 
 import sys
+from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ..engines import choice
+from ..engines.native import core as native
 from ..integrations.swapping import needs_upstreams_type
 from ..integrations.switching import attach_for_remote_code
 from ..processors import compat
@@ -48,3 +53,21 @@ def attribute_of(loader: ModuleType, name: str) -> object:
     family = family_named(stem)
     upstream = family and compat.class_of(family, "pillow" if name.endswith("Pil") else "torch")
     return upstream and _class_for(loader, upstream)
+
+
+def add_core(folder: Path) -> None:
+    """Give a copy of the package that was imported without its core the one in `folder`.
+
+    Only the loader of an export with this very source calls this, so it is free to change.
+    """
+    sys.modules["hf_fastpatch"].__path__.append(str(folder))
+    try:
+        core = import_module("hf_fastpatch._core")
+    except ImportError:  # as on a system with an older C library; the portable engine says so
+        return
+    for name, module in sys.modules.copy().items():
+        if name.startswith("hf_fastpatch.") and vars(module).get("core", core) is None:
+            vars(module)["core"] = core
+    native.INSTRUCTION_SETS = core.instruction_sets()
+    native.MISSING = None  # other threads may use the core from here on
+    choice._choose.cache_clear()

@@ -20,7 +20,8 @@ from hf_fastpatch import cli, explain, export
 from hf_fastpatch.hub import carrying, remote_code
 
 pytestmark = linux_only
-HERE = remote_code.platform_name()
+(OWN_CORE,) = carrying._own_core()
+HERE = OWN_CORE.split("/")[1]
 
 
 @pytest.fixture(scope="module")
@@ -70,13 +71,18 @@ def test_several_processes_unpack_at_once(tmp_path):
     digest = (folder / "fastpatch.py").read_text().partition('SHA256 = "')[2][:64]
 
     def unpack(_):
-        remote_code._unpack(remote_code.read_archive(folder, digest), tmp_path / "cache")
+        remote_code._write_files(remote_code.read_archive(folder, digest), tmp_path / "cache")
         return (tmp_path / "cache/hf_fastpatch/_core.abi3.so").read_bytes()
 
     with ThreadPoolExecutor(8) as executor:
         cores = set(executor.map(unpack, range(8)))
     assert cores == {(ROOT / "hf_fastpatch/_core.abi3.so").read_bytes()}
-    assert {path.suffix for path in (tmp_path / "cache").rglob("*.*")} == {".py", ".pyc", ".so"}
+    assert {path.suffix for path in (tmp_path / "cache").rglob("*.*")} == {
+        ".py",
+        ".pyc",
+        ".so",
+        ".txt",
+    }
 
 
 def test_the_stored_export_of_the_third_form(visit, tmp_path):
@@ -88,6 +94,13 @@ def test_the_stored_export_of_the_third_form(visit, tmp_path):
     assert engine == "portable" and "C++ core is missing" in warning
     loaded = AutoImageProcessor.from_pretrained(folder, trust_remote_code=True)
     assert explain(loaded)[0].engine == "native"
+
+
+def test_a_compiled_export_after_one_without_a_core(visit, tmp_path):
+    """The first has run by the time that the second is loaded. A worker gets the core too."""
+    first = export("qwen3-vl", tmp_path / "first", source_only=True)
+    second = export("qwen3-vl", tmp_path / "second")
+    assert visit(second, f"after={first}", "spawn") == ["native", "portable"]
 
 
 def test_a_changed_package_is_never_run(visit, tmp_path):
@@ -115,7 +128,8 @@ def test_it_is_the_same_each_time_and_holds_nothing_of_this_machine():
         )
     with pytest.raises(ValueError, match="holds the path"):
         carrying._refuse_local_paths({"core": os.fsencode(ROOT / "csrc")})
-    assert all(name.endswith(".py") for name in members(carrying.code_files(source_only=True)))
+    source_only = members(carrying.code_files(source_only=True))
+    assert [name for name in source_only if not name.endswith(".py")] == [remote_code.REQUIREMENTS]
 
 
 def test_the_command_and_the_card_say_what_is_compiled(tmp_path, capsys):
@@ -125,7 +139,7 @@ def test_the_command_and_the_card_say_what_is_compiled(tmp_path, capsys):
             writer.writestr(name, content)
     assert cli.main(["export", "qwen3-vl", str(tmp_path / "a"), "--wheel", str(wheel)]) == 0
     for text in (capsys.readouterr().out, (tmp_path / "a/README.md").read_text()):
-        assert "holds compiled code" in text and HERE in text and "linux-arm64" in text
+        assert "holds compiled code" in text and HERE in text and "cp311-abi3-linux-arm64" in text
     assert cli.main(["export", "qwen3-vl", str(tmp_path / "b"), "--source-only"]) == 0
     assert "holds no compiled code" in (tmp_path / "b/README.md").read_text()
     with zipfile.ZipFile(wheel, "a") as writer:

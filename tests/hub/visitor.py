@@ -27,6 +27,9 @@ if __name__ == "__main__":
     assert "hf_fastpatch" not in sys.modules
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 130, 3), np.uint8))
     auto = AutoProcessor if "whole" in steps else AutoImageProcessor
+    for earlier in (step.removeprefix("after=") for step in steps if step.startswith("after=")):
+        auto.from_pretrained(earlier, trust_remote_code=True)(images=[image], return_tensors="pt")
+        assert engines() == ["portable"]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         ours, stock = (auto.from_pretrained(source, trust_remote_code=t) for t in (True, False))
