@@ -3,9 +3,12 @@
 Its arguments are that function, and then the call's own, with any `self` first.
 """
 
+import sys
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeAlias, TypeVar
 
+Result = TypeVar("Result")
 Step: TypeAlias = Callable[..., Any]
 # Each function that a patch has put in place, and the one that it stands before.
 ORIGINALS: dict[Step, Step] = {}
@@ -14,3 +17,21 @@ ORIGINALS: dict[Step, Step] = {}
 def unpatched(function: Any) -> Any:
     """Unlike `inspect.unwrap`, this looks behind our patches alone."""
     return ORIGINALS.get(function, function) if type(function) is type(unpatched) else function
+
+
+def run_with(variable: ContextVar[Any], value: object, run: Callable[[], Result]) -> Result:
+    """Call `run` with a variable set. An interrupt can skip a `reset`, so this uses a copy."""
+    context = copy_context()
+    context.run(variable.set, value)
+    return context.run(run)
+
+
+def why_too_old() -> str | None:
+    """Why the transformers that is loaded cannot be served, if it cannot."""
+    version = sys.modules["transformers"].__version__
+    if tuple(map(int, version.split(".")[:2])) >= (4, 57):
+        return None
+    return (
+        f"hf_fastpatch needs transformers 4.57 or later, and {version} is installed. "
+        'Run: pip install "transformers>=4.57"'
+    )

@@ -5,6 +5,7 @@ import torch
 
 from ..plan.pictures import Size, Stored, size_of
 from ..plan.plans import CPU, Clip, Frame, Geometry, Layout, Plan, Window
+from ..report.once import first_use
 from ..sources.arrays import array_frame
 from .engine import Arithmetic, Engine
 from .native.variants import TELLING_PILLOW_SIZES, TELLING_SIZES
@@ -77,7 +78,7 @@ def passes(engine: Engine, arithmetic: Arithmetic, layout: Layout = SMALL_LAYOUT
     widened = arithmetic._replace(output_dtype=torch.float32)
     if arithmetic.output_dtype.itemsize == 2 and not passes(engine, widened, layout):
         return False
-    with checking():
+    with first_use, checking():
         actual = _written(engine, arithmetic, layout, arithmetic.device)
         home = CPU if arithmetic.cpu_exact else arithmetic.device
         return same_bytes(actual, _written(PortableEngine(), arithmetic, layout, home))

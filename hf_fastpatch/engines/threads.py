@@ -9,8 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..report.once import first_use
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -81,7 +79,7 @@ if hasattr(os, "register_at_fork"):
 @contextmanager
 def checking() -> Iterator[None]:
     """For running torch's own code on the CPU, as the checks before a first use do."""
-    with first_use, ExitStack() as scope:
+    with ExitStack() as scope:
         if not torch.empty(0).is_cpu:  # another default device has been set
             scope.enter_context(torch.device("cpu"))
         if _helpers.forked:  # if the parent has used OpenMP, a second thread would hang

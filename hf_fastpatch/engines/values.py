@@ -26,6 +26,5 @@ def kernel_values(
 
 
 def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return (a.dtype, a.shape) == (b.dtype, b.shape) and np.array_equal(
-        tensor_view(a.contiguous().view(torch.uint8)), tensor_view(b.contiguous().view(torch.uint8))
-    )
+    words = (tensor_view(tensor).view(f"u{tensor.itemsize}") for tensor in (a, b))
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and np.array_equal(*words)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from transformers import AutoImageProcessor, AutoProcessor, AutoVideoProcessor
 
+from ..attaching import run_with
 from ..integrations.switching import enable
-from ..processors.calls import ASIDE, within
+from ..processors.calls import ASIDE, current
 from ..processors.guards.conformance import same_result
 from .checkpoints import differing_settings, reporting, settings_of, upstream_twin
 from .publishing import covers
@@ -24,8 +25,7 @@ def _compare_parts(exported: Any, source: Any) -> None:
     kwargs = {"do_resize": True, "input_data_format": "channels_last", "return_tensors": "pt"}
     kwargs |= {"do_sample_frames": False} if is_video else {}
     inputs = [pixels if is_video else pixels[0]]
-    with within(ASIDE):
-        expected = upstream_twin(source)(inputs, **kwargs)
+    expected = run_with(current, ASIDE, lambda: upstream_twin(source)(inputs, **kwargs))
     if not same_result(exported(inputs, **kwargs), expected):
         raise ValueError(f"its {name} gives other values")
 

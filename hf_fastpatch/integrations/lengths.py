@@ -1,11 +1,11 @@
 """`count_tokens`: the real call, rehearsed without its pixel values."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..processors import compat
-from ..processors.calls import rehearsal
+from ..processors.calls import rehearse
 from .swapping import swapped_copy
 
 if TYPE_CHECKING:
@@ -20,10 +20,9 @@ def ids_of(
     kwargs = {name: dict(v) if isinstance(v, dict) else v for name, v in kwargs.items()}
     kwargs.pop("return_tensors", None)
     compat.keywords_of_the_call(kwargs)["return_mm_token_type_ids"] = False  # a fifth of the time
-    with nullcontext() if decodes else rehearsal():
-        result = processor.apply_chat_template(
-            conversation, **{**kwargs, "tokenize": True, "return_dict": True}
-        )
+    kwargs |= {"tokenize": True, "return_dict": True}
+    run = partial(processor.apply_chat_template, conversation, **kwargs)
+    result = run() if decodes else rehearse(run)[0]
     (ids,) = result["input_ids"]
     return ids if isinstance(ids, list) else ids.tolist()
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..attaching import ORIGINALS, Step
+from ..attaching import ORIGINALS, Step, why_too_old
 from ..attaching import unpatched as unpatched
 from ..report.once import first_use, say_once
 from .hooks import Undo, when_imported
@@ -91,6 +91,9 @@ def apply(patch: Patch) -> Undo:
 
     def on_import(module: ModuleType) -> Undo:
         undo = ExitStack()
+        if patch.module.startswith("transformers.") and (refusal := why_too_old()):
+            say_once(f"{refusal}. Until then, transformers' own code runs.")
+            return undo.close
         for target in patch.targets:
             try:
                 if isinstance(patch.step, str):

@@ -44,7 +44,7 @@ def _own_attributes(processor: "ProcessorMixin") -> dict[str, object]:
 
 def _to_dict(upstream: Step, processor: "ProcessorMixin", *args: Any, **kwargs: Any) -> Any:
     """Upstream deep-copies the attributes, and through our methods would copy the tokenizer."""
-    return upstream(compat.bare(type(processor), **_own_attributes(processor)), *args, **kwargs)
+    return upstream(compat.copy_of(type(processor), **_own_attributes(processor)), *args, **kwargs)
 
 
 def _reduce(_: Step, processor: "ProcessorMixin", protocol: int) -> tuple[object, ...]:
@@ -156,5 +156,5 @@ def swapped_copy(processor: "ProcessorMixin") -> "ProcessorMixin":
     }
     if not swaps:
         return processor
-    _connect(copy := compat.bare(type(processor), **_own_attributes(processor) | swaps))
+    _connect(copy := compat.copy_of(type(processor), **_own_attributes(processor) | swaps))
     return copy

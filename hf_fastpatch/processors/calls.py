@@ -1,14 +1,14 @@
 """A call in progress, and how our steps find it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
-from ..attaching import Step
+from ..attaching import Step, run_with
 from ..report.once import first_use
 from .guards.overrides import ClassState, Declined, state_of
 from .options import Options
@@ -37,7 +37,15 @@ class Medium(NamedTuple):
     attempt: Callable[["Call"], "BatchFeature"]
     # The inputs and keywords in a form that upstream's own code reads rightly.
     for_upstream: Callable[["Call", list[Any], ExitStack], tuple[list[Any], Keywords]]
-    check: Callable[["Call", bool], None]  # the conformance check; True is for floats
+    check: Callable[["Call", "InputKind"], bool]  # the conformance check
+
+
+class InputKind(NamedTuple):
+    """What about the input can change the way through upstream's code."""
+
+    floats: bool = False
+    # Whether the channels are innermost in memory. None where upstream's strides do not follow it.
+    interleaved: bool | None = None
 
 
 class Outcome(NamedTuple):
@@ -71,12 +79,18 @@ class Call:
 
     def resolve(self) -> "BatchFeature":
         """Upstream's validation imports a module at every call, so a fork waits for it."""
-        first_use.acquire()
-        self._resolving = True
+        if first_use._is_owned():  # type: ignore[attr-defined]
+            return self.by_upstream(self.inputs, self.kwargs)
         try:
+            self._resolving = True
+            first_use.acquire()
             return self.by_upstream(self.inputs, self.kwargs)
         finally:
-            self.resolved()
+            # A signal's handler runs only around calls, so none may come before this one.
+            try:  # noqa: SIM105
+                first_use.release()
+            except RuntimeError:  # `resolved` has released it
+                pass
 
     def resolved(self) -> None:
         """For the first of our steps that upstream reaches."""
@@ -89,10 +103,11 @@ class Call:
 
     def finish(self, job: "Job") -> "BatchFeature":
         """For the step that has made the job."""
-        floats, checked = job.has_floats, job.settings.checked
-        if not self.is_probe and floats not in checked:
-            self.medium.check(self, floats)
-            checked.add(floats)
+        kind, checked = job.input_kind, job.settings.checked
+        if not self.is_probe:
+            if kind not in checked:
+                checked[kind] = self.medium.check(self, kind)
+            job.interleaves = checked[kind] and self.options.out is None
         self.job = job
         return job.without_values() if self.plans_only else job.result(self.options.out)
 
@@ -103,25 +118,10 @@ current: ContextVar[Call | Part | str | None] = ContextVar("call", default=None)
 rehearsed_calls: ContextVar[list[Outcome] | None] = ContextVar("rehearsed", default=None)
 
 
-@contextmanager
-def rehearsal() -> Iterator[list[Outcome]]:
-    """Within it, a fused call makes all but its pixel values. Calls are listed, and not counted."""
+def rehearse(run: Callable[[], Any]) -> tuple[Any, list[Outcome]]:
+    """In `run`, a fused call makes all but its pixel values. Calls are listed, and not counted."""
     outcomes: list[Outcome] = []
-    token = rehearsed_calls.set(outcomes)
-    try:
-        yield outcomes
-    finally:
-        rehearsed_calls.reset(token)
-
-
-@contextmanager
-def within(call: Call | str) -> Iterator[None]:
-    """Within `ASIDE`, every processor is upstream's and nothing else."""
-    token = current.set(call)
-    try:
-        yield
-    finally:
-        current.reset(token)
+    return run_with(rehearsed_calls, outcomes, run), outcomes
 
 
 def is_aside() -> bool:

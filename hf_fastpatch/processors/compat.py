@@ -1,6 +1,7 @@
 """What differs between versions of transformers."""
 
 import sys
+from functools import cache
 from importlib import import_module
 from inspect import signature
 from types import ModuleType
@@ -11,17 +12,14 @@ import torch
 import transformers
 from PIL import Image
 
-from ..attaching import unpatched
+from ..attaching import unpatched, why_too_old
 from ..plan.pictures import Array, Size
 from ..sources import downloads
 from .families import QWEN_IMAGES, Family, family_of
 
 VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
-if VERSION < (4, 57):
-    raise ImportError(
-        f"hf_fastpatch needs transformers 4.57 or later, and {transformers.__version__} is "
-        'installed. Run: pip install "transformers>=4.57"'
-    )
+if refusal := why_too_old():
+    raise ImportError(refusal)
 
 from transformers import ProcessorMixin as ProcessorMixin
 from transformers import image_transforms, image_utils
@@ -74,7 +72,7 @@ def goes_image_by_image(upstream: type) -> bool:
 def arguments_for_one(processor: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Such a class has no step for a batch, so a copy of the processor is asked with one image."""
     arguments = {"return_tensors": kwargs.get("return_tensors")}
-    twin = bare(type(processor), **vars(processor))
+    twin = copy_of(type(processor), **vars(processor))
     twin._preprocess = lambda _, **given: arguments.update(given) or ([], ())
     unpatched(class_of(QWEN_IMAGES, "pillow").preprocess)(twin, np.zeros((2, 2, 3)), **kwargs)
     return arguments
@@ -92,6 +90,16 @@ def bare(cls: type, **attributes: Any) -> Any:
     instance: Any = object.__new__(cls)
     vars(instance).update(attributes)
     return instance
+
+
+@cache
+def _without_finaliser(cls: type) -> type:
+    return type(cls.__name__, (cls,), {"__del__": lambda _: None, "__module__": cls.__module__})
+
+
+def copy_of(cls: type, /, **attributes: Any) -> Any:
+    """An instance that shares another's attributes, and so must not release them when it goes."""
+    return bare(_without_finaliser(cls) if hasattr(cls, "__del__") else cls, **attributes)
 
 
 def declared_keywords(cls: Any) -> dict[str, Any]:
@@ -138,15 +146,17 @@ def resize_tensor(instance: Any, pixels: torch.Tensor, size: Size, resample: Any
     return backend_of(type(instance)).resize(instance, pixels, target, resample)
 
 
-def to_rgb(upstream: type, picture: Image.Image | Array) -> Array:
+def to_rgb(upstream: type, picture: Image.Image | Array, layout: str | None = None) -> Array:
     """A Pillow image or a channels-first array, as upstream converts it to channels-first RGB."""
     if goes_image_by_image(upstream):
         converted = image_transforms.convert_to_rgb(picture)
         is_image = isinstance(converted, Image.Image)
+        if layout == "channels_first":
+            return np.asarray(converted)
         return np.asarray(converted).transpose(2, 0, 1) if is_image else converted
     instance = bare(upstream)
     process = getattr(instance, "process_image", None) or instance._process_image
-    layout = None if isinstance(picture, Image.Image) else "channels_first"
+    layout = layout if isinstance(picture, Image.Image) else "channels_first"
     return process(picture, do_convert_rgb=True, input_data_format=layout)
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..attaching import ORIGINALS, Step
+from ..attaching import ORIGINALS, Step, run_with
 from ..engines.engine import forced
 from ..report.counting import note
 from ..report.once import has_said, say_once
@@ -23,17 +23,19 @@ from .calls import (
     ASIDE,
     NOT_FUSED,
     Call,
+    InputKind,
     Keywords,
     Medium,
     Outcome,
     Part,
     current,
     rehearsed_calls,
-    within,
 )
 from .guards.overrides import BadSetting, Declined, Doubted, Refused, state_of
+from .inputs.colour_modes import naming_colour_modes
+from .inputs.messages import listed
 from .options import applied, divided, leaves, refuse_overlap, take_options
-from .steps.scope import fast_steps
+from .steps.scope import with_fast_steps
 
 if TYPE_CHECKING:
     from transformers import BatchFeature
@@ -60,7 +62,7 @@ def _fused(call: Call, inputs: Any) -> "BatchFeature":
     except (BadSetting, Declined):
         raise
     except Exception:
-        call.medium.check(call, False)  # the cause may be a later transformers, and not the input
+        call.medium.check(call, InputKind())  # the cause may be a later transformers
         raise
     if call.job is None:
         raise Declined("this version of transformers does not call our step", surprising=True)
@@ -77,8 +79,8 @@ def _over_steps(run: Callable[[], Any]) -> tuple[Any, str]:
     """The result of upstream's code, and the engine to name for it."""
     if is_off():
         return run(), "upstream"
-    with fast_steps() as taken:
-        return run(), "steps" if taken.steps else "upstream"
+    result, steps = with_fast_steps(run)
+    return result, "steps" if steps else "upstream"
 
 
 def _by_upstream(call: Call, inputs: Any) -> tuple["BatchFeature", str]:
@@ -93,7 +95,8 @@ def _by_upstream(call: Call, inputs: Any) -> tuple["BatchFeature", str]:
             device = call.setting("device") or getattr(first, "device", "cpu")
             inputs, kwargs = _on_cpu(inputs), {**kwargs, "device": "cpu"}
         try:
-            result, engine = _over_steps(lambda: call.by_upstream(inputs, kwargs))
+            with naming_colour_modes(inputs, kwargs.get("do_convert_rgb"), call.processor):
+                result, engine = _over_steps(lambda: call.by_upstream(inputs, kwargs))
         except (ArithmeticError, RuntimeError, ValueError) as error:
             if isinstance(call.declined, Doubted):
                 raise Refused(call.declined.refusal) from error
@@ -104,17 +107,14 @@ def _by_upstream(call: Call, inputs: Any) -> tuple["BatchFeature", str]:
 
 
 def _make(call: Call, inputs: Any) -> tuple["BatchFeature", Outcome | None]:
-    token = current.set(call)
     try:
-        try:
-            result, job = _fused(call, inputs), call.job
-            outcome = Outcome(job.choice.name, job.choice.reason, inputs, call) if job else None
-            return result, outcome
-        except Declined as declined:
-            call.job, call.declined = None, declined.with_traceback(None)
-        result, engine = _by_upstream(call, inputs)
-    finally:
-        current.reset(token)
+        result, job = _fused(call, inputs), call.job
+        outcome = Outcome(job.choice.name, job.choice.reason, inputs, call) if job else None
+        return result, outcome
+    except Declined as declined:
+        call.job, call.declined = None, declined.with_traceback(None)
+        declined.__context__ = declined.__cause__ = None  # their tracebacks hold this call
+    result, engine = _by_upstream(call, inputs)
     if call.declined.surprising and not has_said("attaching"):
         name, reason = type(call.processor).__name__, call.declined.reason
         message = f"transformers' own code runs for {name}, which is slower: {reason}."
@@ -142,12 +142,10 @@ def _record(part: Part, outcome: Outcome, start: float) -> None:
     note(type(part).__name__, outcome.engine, outcome.reason, pictures, perf_counter() - start)
 
 
-def _unfused(part: Part, run: Callable[[], Any], inputs: Any) -> Any:
-    start, token = perf_counter(), current.set(part)
-    try:
-        result, engine = _over_steps(run)
-    finally:
-        current.reset(token)
+def _unfused(part: Part, run: Callable[[], Any], inputs: Any, kwargs: Keywords) -> Any:
+    start = perf_counter()
+    with naming_colour_modes(inputs, kwargs.get("do_convert_rgb"), part):
+        result, engine = run_with(current, part, partial(_over_steps, run))
     _record(part, Outcome(engine, NOT_FUSED, inputs), start)
     return result
 
@@ -163,8 +161,9 @@ def call_unfused(upstream: Step, part: Part, /, *args: Any, **kwargs: Any) -> An
     is_ours = torch.compiler.is_compiling() or type(part).preprocess in ORIGINALS  # type: ignore[attr-defined]
     if is_ours or _has_entered(part) or state_of(type(part)):
         return upstream(part, *args, **kwargs)
+    args, kwargs = tuple(map(listed, args)), {name: listed(v) for name, v in kwargs.items()}
     inputs = args[0] if args else kwargs.get("images", kwargs.get("videos"))
-    return _unfused(part, partial(upstream, part, *args, **kwargs), inputs)
+    return _unfused(part, partial(upstream, part, *args, **kwargs), inputs, kwargs)
 
 
 def enter(
@@ -175,19 +174,18 @@ def enter(
         return _traced(upstream, part, inputs, args, kwargs)
     if _has_entered(part):
         return upstream(part, inputs, *args, **kwargs)
-    start = perf_counter()
+    start, inputs = perf_counter(), listed(inputs)
     if (state := state_of(type(part))) is None:
-        return _unfused(part, partial(upstream, part, inputs, *args, **kwargs), inputs)
+        return _unfused(part, partial(upstream, part, inputs, *args, **kwargs), inputs, kwargs)
     others = *args, kwargs.get("videos"), kwargs.get("image_like_kwargs")
     if any(other is not None for other in others):
         run = partial(_traced, upstream, part, inputs, args, kwargs)
-        with within(ASIDE):
-            result, engine = _over_steps(run)
+        result, engine = run_with(current, ASIDE, partial(_over_steps, run))
         _record(part, Outcome(engine, _MORE_THAN_PICTURES, inputs), start)
         return result
     call = Call(part, state, medium, take_options(part, kwargs), kwargs, upstream, args)
     call.plans_only = rehearsed_calls.get() is not None
-    result, outcome = _make(call, inputs)
+    result, outcome = run_with(current, call, partial(_make, call, inputs))
     if outcome:
         _record(part, outcome, start)
     return result

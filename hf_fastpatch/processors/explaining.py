@@ -12,7 +12,7 @@ from ..plan.pictures import Size
 from ..report.tables import Row, Table
 from ..sources.arrays import is_array
 from . import compat, image
-from .calls import NOT_FUSED, Call, Keywords, Outcome, Part, is_attached, rehearsal
+from .calls import NOT_FUSED, Call, Keywords, Outcome, Part, is_attached, rehearse
 from .full import GROUPS
 from .fusing.job import Job
 from .fusing.settings import layout_of, token_of
@@ -116,8 +116,8 @@ def _explain_part(part: Part, inputs: object, kwargs: Keywords) -> list[Record]:
     # A user's own `preprocess` might work on the values, which a fused call does not make here.
     entries = [entry for entry in _entries(part) if not is_foreign(entry)] or _entries(part)
     entry: Any = entries[0] if state_of(type(part)) else type(part).__call__
-    with rehearsal() as outcomes:  # only running upstream's code can tell what an override does
-        result = entry(part, inputs, **kwargs)
+    # Only running upstream's code can tell what an override does.
+    result, outcomes = rehearse(lambda: entry(part, inputs, **kwargs))
     if not outcomes and not state_of(type(part)):
         outcomes = [Outcome("upstream", "it has a `__call__` of its own", inputs)]
     return [

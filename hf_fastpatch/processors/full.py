@@ -9,7 +9,7 @@ from ..report.switches import is_off
 from . import image, video
 from .calls import Part, is_attached
 from .guards.overrides import is_foreign, state_of
-from .inputs.messages import tell_of_ignored_keys, tidy_conversations
+from .inputs.messages import listed, tell_of_ignored_keys, tidy_conversations
 from .options import INSTANCE_OPTIONS
 from .text import keywords
 
@@ -59,6 +59,7 @@ def prepare_inputs_layout(
     images_part, videos_part = parts_of(processor)
     if args or is_foreign(type(processor).__call__):
         return upstream(processor, *args, **kwargs)
+    kwargs = {name: listed(value) for name, value in kwargs.items()}
     if kwargs.get("images") is not None and _gets_calls_directly(images_part):
         kwargs["images"] = image.opened(images_part, kwargs["images"])
     images, text, videos, *rest = upstream(processor, **kwargs)

@@ -1,5 +1,6 @@
 """Our steps of an image processor."""
 
+import copy
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from .guards import conformance
 from .guards.overrides import is_foreign, state_of
 from .inputs.frames import Reading, digestible, read_frame
 from .inputs.loader import loader_for
+from .inputs.messages import listed
 
 if TYPE_CHECKING:
     from transformers import BatchFeature
@@ -33,7 +35,7 @@ class NoImages(ValueError, IndexError):
 
 def opened(processor: Part, source: Any) -> Any:
     """In the same nesting, with files measured and not yet decoded."""
-    if isinstance(source, (list, tuple)):
+    if isinstance(source := listed(source), (list, tuple)):
         return [opened(processor, item) for item in source]
     if isinstance(source, Image.Image):
         return source
@@ -86,13 +88,18 @@ def _finish(call: Call, settings: Settings) -> "BatchFeature":
     return call.finish(plan_job(call, settings, clips))
 
 
+def _resolve(call: Call, arguments: Keywords) -> Settings:
+    """Settings that may be cached get their own copy of the processor's `size` and the like."""
+    return resolve(call, copy.deepcopy(arguments) if key_of(call) else arguments)
+
+
 def fuse(upstream: Step, processor: Part, /, *args: Any, **arguments: Any) -> "BatchFeature":
     """In the place of `_preprocess_image_like_inputs`, which is given resolved settings."""
     call = call_on(processor)
     if call is None or call.declined:
         return upstream(processor, *args, **arguments)
     call.resolved()
-    return _finish(call, resolve(call, arguments))
+    return _finish(call, _resolve(call, arguments))
 
 
 def _attempt(call: Call) -> "BatchFeature":
@@ -103,7 +110,7 @@ def _attempt(call: Call) -> "BatchFeature":
     try:
         if compat.goes_image_by_image(call.state.upstream):
             arguments = compat.arguments_for_one(call.processor, call.kwargs)
-            return _finish(call, resolve(call, arguments))
+            return _finish(call, _resolve(call, arguments))
         return call.resolve()
     finally:  # a call that is declined for its pictures has resolved them too
         if key and call.settings:
@@ -112,14 +119,15 @@ def _attempt(call: Call) -> "BatchFeature":
             remembered[key] = call.settings
 
 
-def _for_upstream(call: Call, images: list[Any], _: ExitStack) -> tuple[list[Any], Keywords]:
-    def each(value: Any) -> Any:
-        if isinstance(value, list):
-            return [each(item) for item in value]
-        return digestible("an image", value, call.options, bool(call.setting("do_convert_rgb")))
+def _digestible(call: Call, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_digestible(call, item) for item in value]
+    return digestible("an image", value, call.options, bool(call.setting("do_convert_rgb")))
 
+
+def _for_upstream(call: Call, images: list[Any], _: ExitStack) -> tuple[list[Any], Keywords]:
     is_even = len({isinstance(item, list) for item in images}) == 1
-    return each(images if is_even else flatten(images)), call.kwargs
+    return _digestible(call, images if is_even else flatten(images)), call.kwargs
 
 
 IMAGES = Medium(_gather, _attempt, _for_upstream, conformance.check)

@@ -16,7 +16,7 @@ from ..engines.portable.writing import as_tensor
 from ..engines.threads import checking, parallel_map
 from ..plan.pictures import Picture, Size, size_of, whole
 from ..plan.plans import CPU, Frame
-from ..report.once import say_once
+from ..report.once import first_use, say_once
 from ..sources.arrays import plain
 from ..sources.views import tensor_view, view_of
 
@@ -54,7 +54,7 @@ def _matches_torch(isa: str, variant: Variant) -> bool:
 def _checked_kernel(wanted: Forced) -> tuple[str, Variant] | None:
     if (isa := instruction_set(wanted)) is None:
         return None
-    with checking():
+    with first_use, checking():
         for variant in candidates("torch", "bicubic", floats=True):
             if variant.fused_from and _matches_torch(isa, variant):
                 return isa, variant

@@ -59,6 +59,15 @@ def outcome(processor, inputs, **kwargs):
         return error
 
 
+def strides_of(value):
+    """The order of the axes in memory, which a convolution's last bits follow."""
+    if isinstance(value, (np.ndarray, torch.Tensor)) and value.dtype != object:
+        tensor = torch.as_tensor(value)
+        return sorted((a for a in range(tensor.ndim) if tensor.shape[a] > 1), key=tensor.stride)
+    items = value.values() if hasattr(value, "keys") else value
+    return [strides_of(item) for item in items] if hasattr(value, "__len__") else None
+
+
 def assert_parity(cls, inputs, engine="native", clean=None, config=None, **kwargs):
     expected = outcome(cls(**config or {}), inputs if clean is None else clean, **kwargs)
     ours = ours_for(cls)(**config or {})
@@ -67,6 +76,7 @@ def assert_parity(cls, inputs, engine="native", clean=None, config=None, **kwarg
         assert isinstance(actual, type(expected)), (actual, expected)
         return expected
     assert same_result(actual, expected)
+    assert strides_of(actual) == strides_of(expected)
     if engine:
         assert_engine(ours, inputs, engine, **kwargs)
     return actual
@@ -263,3 +273,28 @@ def test_a_list_of_pictures_pickles_to_upstreams_size(model):
 
 def test_an_empty_batch_raises_what_upstream_does():
     assert isinstance(assert_parity(named("CLIP"), []), Exception)
+
+
+@pytest.mark.skipif(TRANSFORMERS < (5, 4), reason="only Qwen's Pillow-based class is fused")
+@pytest.mark.parametrize("layout", ["pillow", "hwc", "chw", "permuted-tensor"])
+@pytest.mark.parametrize(
+    ("kwargs", "engine"),
+    [
+        ({}, "native"),
+        ({"do_resize": False, "crop_size": {"height": 33, "width": 40}}, "native"),
+        ({"do_center_crop": False, "do_pad": True}, None),
+        ({"do_rescale": False, "do_normalize": False}, None),
+    ],
+)
+def test_arrays_have_upstreams_strides(layout, kwargs, engine):
+    images = [LAYOUTS[layout](noise(*size, 3)) for size in ((70, 99), (70, 120))]
+    for batch in (images, images[:1]):
+        assert_parity(transformers.CLIPImageProcessorPil, batch, engine, **kwargs)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("return_tensors", [None, "pt"])
+def test_a_decoders_frames_keep_upstreams_strides(tmp_path, count, return_tensors):
+    frames = torch.from_numpy(noise(3, 70, 99, 3)).permute(0, 3, 1, 2)
+    for video in (frames, write_mp4(tmp_path / "clip.mp4", 4)):
+        assert_parity(named("VJEPA2", "Video"), [video] * count, return_tensors=return_tensors)

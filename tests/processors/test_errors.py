@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -10,6 +11,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 from support import (
     SIZE_PER_CALL,
@@ -20,14 +22,18 @@ from support import (
     assert_parity,
     assert_same,
     budget,
+    counted,
     linux_only,
     noise,
     ours,
     picture,
     run_python,
+    stock_class,
     upstream,
+    write_mp4,
 )
 
+from hf_fastpatch import enable, swap_in
 from hf_fastpatch.engines.native import core as native
 
 GOOD = picture(56, 56)
@@ -182,3 +188,54 @@ def test_frames_that_are_sampled_already():
     with pytest.raises(IndexError, match=r"has 4 frames.*says 100.*do_sample_frames=False"):
         processor([frames], video_metadata=metadata)
     assert_parity([frames], cls=Video3, video_metadata=metadata, do_sample_frames=False)
+
+
+@pytest.mark.parametrize("model", ["ViT", "Detr"])
+def test_images_that_are_not_converted_name_the_setting(model):
+    processor = stock_class(model)()
+    expected = processor(picture().convert("P"))
+    enable()
+    with pytest.warns(UserWarning, match="image 0 has a palette.*do_convert_rgb"):
+        assert_same(processor(picture().convert("P")), expected)
+    for error in (RuntimeError, ValueError):
+        with pytest.raises(error, match=r"image 1 has the mode RGBA.*do_convert_rgb=True"):
+            processor([GOOD, picture().convert("RGBA")])
+
+
+def test_pillow_frames_with_a_declared_layout():
+    frames = [picture(64, 96)] * 2
+    with pytest.warns(UserWarning, match="input_data_format.*on purpose"):
+        actual = ours(Video2)(frames, input_data_format="channels_first")
+    assert_same(actual, upstream(Video2)(frames))
+
+
+def test_a_clip_of_which_no_frame_is_sampled(tmp_path):
+    cls = getattr(transformers, "Glm5NextVideoProcessor", None) or pytest.skip("no such class")
+    with enable(), pytest.raises(ValueError, match="do_sample_frames=False"):
+        cls()([write_mp4(tmp_path / "clip.mp4", 3)], return_tensors="pt")
+
+
+@pytest.mark.parametrize("key", ["nframes", "fps", "total_pixels", "max_frames", "resized_width"])
+def test_keys_that_a_message_ignores(checkpoints, key):
+    processor = swap_in(transformers.AutoProcessor.from_pretrained(checkpoints["qwen2_vl"]))
+    chat = [{"role": "user", "content": [{"type": "video", "video": noise(4, 64, 64, 3), key: 2}]}]
+    with pytest.warns(UserWarning, match=f"message's {key} is ignored"):
+        processor.apply_chat_template(chat, tokenize=True)
+
+
+def test_a_column_of_a_dataset_is_a_batch(checkpoints):
+    images, text = [picture(), GOOD], ["<|image_pad|>"] * 2
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"image": images, "text": text})
+    full = transformers.AutoProcessor.from_pretrained(checkpoints["qwen2_vl"])
+    expected = full(text=text, images=images), stock_class("Detr")()(images)
+    assert_parity(rows["image"], clean=images)
+    enable()
+    assert_same(full(text=rows["text"], images=rows["image"]), expected[0])
+    assert_same(stock_class("Detr")()(rows["image"]), expected[1])
+
+
+def test_enable_names_the_version_of_transformers_that_it_needs(monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.51.3")
+    with pytest.warns(UserWarning, match="needs transformers 4.57 or later, and 4.51.3") as said:
+        enable()
+    assert len(said) == 1 and counted(lambda: upstream()(GOOD))[1] == []

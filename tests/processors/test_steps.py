@@ -29,7 +29,7 @@ from transformers.image_utils import SizeDict
 
 import hf_fastpatch
 from hf_fastpatch.processors.steps import normalising, pictures, strides, taken, validating
-from hf_fastpatch.processors.steps.scope import fast_steps
+from hf_fastpatch.processors.steps.scope import with_fast_steps
 from hf_fastpatch.resize.packing import pack
 
 IS_OLD = TRANSFORMERS < (5, 4)
@@ -79,15 +79,15 @@ def traits(result, source):
 def steps_taken(step, source):
     """How many of ours did the work, once the result is known to be upstream's in every way."""
     expected, before = step(source), array_of(source).copy()
-    with hf_fastpatch.enable(), fast_steps() as scope:
-        actual, again = step(source), step(source)
+    with hf_fastpatch.enable():
+        (actual, again), steps = with_fast_steps(lambda: (step(source), step(source)))
     assert traits(actual, source) == traits(expected, source)
     assert array_of(actual).tobytes() == array_of(expected).tobytes()
     assert np.array_equal(array_of(source), before)
-    if scope.steps:
+    if steps:
         assert not np.may_share_memory(array_of(actual), array_of(again))
         assert getattr(actual, "_base", None) is None  # `detach_` refuses a view
-    return scope.steps // 2
+    return steps // 2
 
 
 def engines_of_call(processor, *inputs):
@@ -247,13 +247,15 @@ def test_only_keywords_that_have_passed_go_unchecked():
         if keywords["on"] is not True:
             raise TypeError("not a bool")
 
-    with fast_steps():
+    def calls():
         for _ in range(2):
             validating.validate(upstream, dict, {"on": True})
             with pytest.raises(TypeError, match="not a bool"):
                 validating.validate(upstream, dict, {"on": 1})
         assert len(checked) == 3
         validating.validate(upstream, list, {"on": True})
+
+    with_fast_steps(calls)
     validating.validate(upstream, dict, {"on": True})
     assert len(checked) == 5
 
@@ -273,12 +275,10 @@ def test_the_scope_ends_with_the_call_even_one_that_fails():
 
 def test_another_threads_resize_is_torchvisions():
     results = []
-    with fast_steps() as scope:
-        thread = threading.Thread(target=lambda: results.append(resizer()(batch("planes"))))
-        thread.start()
-        thread.join()
+    thread = threading.Thread(target=lambda: results.append(resizer()(batch("planes"))))
+    _, steps = with_fast_steps(lambda: (thread.start(), thread.join()))
     assert len(results) == 1
-    assert not scope.steps
+    assert not steps
     assert not taken._learnt
 
 
@@ -306,9 +306,7 @@ def test_a_forked_child_does_not_inherit_another_threads_call():
     kernel, entered, forked = resize_kernel(), threading.Event(), threading.Event()
 
     def call():
-        with fast_steps():
-            entered.set()
-            forked.wait()
+        with_fast_steps(lambda: (entered.set(), forked.wait()))
 
     thread = threading.Thread(target=call)
     thread.start()
@@ -324,8 +322,7 @@ def test_a_forked_child_does_not_inherit_another_threads_call():
 @pytest.mark.parametrize("trace", [torch.jit.trace, lambda f, example: make_fx(f)(example)])
 def test_a_tracer_records_upstreams_operations(trace):
     def resize(image):
-        with fast_steps():
-            return resizer()(image)
+        return with_fast_steps(lambda: resizer()(image))[0]
 
     image = batch("planes")
     assert torch.equal(trace(resize, image)(255 - image), resizer()(255 - image))
@@ -337,9 +334,10 @@ def test_a_compiler_meets_upstreams_steps():
     def steps(image):
         return processor.normalize(resizer()(image).float(), MEAN, STD)
 
-    with hf_fastpatch.enable(), fast_steps() as scope:
-        actual = torch.compile(steps, backend="eager", fullgraph=True)(image)
-    assert not scope.steps
+    with hf_fastpatch.enable():
+        compiled = torch.compile(steps, backend="eager", fullgraph=True)
+        actual, count = with_fast_steps(lambda: compiled(image))
+    assert not count
     assert torch.equal(actual, steps(image))
 
 

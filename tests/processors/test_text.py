@@ -25,6 +25,7 @@ from transformers import AutoProcessor
 from hf_fastpatch import disable, enable, swap_in
 from hf_fastpatch.integrations.switching import attach_in_place
 from hf_fastpatch.processors.text import calling, runs
+from hf_fastpatch.report.once import first_use
 
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 CALL = {"text": [f"Hi {IMAGE} there"], "images": [picture(200, 300)], "return_tensors": "pt"}
@@ -36,7 +37,9 @@ def expansions(monkeypatch):
     done, expanded = [], calling.expanded
 
     def spy(*args):
-        done.append((result := expanded(*args)) is not None)
+        result = expanded(*args)
+        if not first_use._is_owned():  # as it is for a probe
+            done.append(result is not None)
         return result
 
     monkeypatch.setattr(calling, "expanded", spy)
@@ -199,3 +202,18 @@ def test_a_model_whose_pictures_are_left_to_upstream(expansions):
         processor(**call)
         assert torch.equal(processor(**call)["input_ids"], expected["input_ids"])
     assert expansions and all(expansions)
+
+
+@pytest.mark.parametrize("return_tensors", ["pt", "np"])
+def test_ragged_texts_of_which_the_first_is_empty(fresh, return_tensors):
+    call = {**CALL, "text": ["", IMAGE], "return_tensors": return_tensors}
+    assert_same_outcome(*fresh, **call)
+
+
+def test_the_first_check_tokenizes_a_small_probe(checkpoints, monkeypatch):
+    processor, lengths = AutoProcessor.from_pretrained(checkpoints["qwen2_vl"]), []
+    name = "_eventual_warn_about_too_long_sequence"
+    monkeypatch.setattr(processor.tokenizer, name, lambda ids, *_: lengths.append(len(ids)))
+    swap_in(processor)(text=["Hi"])
+    assert processor(**CALL | {"images": [picture(700, 700)]})["input_ids"].shape[1] > 600
+    assert 0 < max(lengths) < 40

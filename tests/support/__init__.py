@@ -19,7 +19,7 @@ from torchvision.transforms.v2.functional._geometry import _do_native_uint8_resi
 
 import hf_fastpatch
 from hf_fastpatch.hub.presets import PRESETS
-from hf_fastpatch.processors.calls import rehearsal
+from hf_fastpatch.processors.calls import rehearse
 
 ROOT = Path(__file__).parents[2]
 TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -27,7 +27,14 @@ QWEN2, QWEN3, ALPAMAYO = (PRESETS[name].image for name in ("qwen2-vl", "qwen3-vl
 Fast, Pil = hf_fastpatch.FastPatchImageProcessor, hf_fastpatch.FastPatchImageProcessorPil
 Video2 = hf_fastpatch.FastPatchQwen2VLVideoProcessor
 Video3 = hf_fastpatch.FastPatchQwen3VLVideoProcessor
-Detr = getattr(transformers, "DetrImageProcessor" + "Fast" * (TRANSFORMERS < (5, 4)))  # not fused
+
+
+def stock_class(model):
+    """Upstream's torchvision-based image processor."""
+    return getattr(transformers, f"{model}ImageProcessor" + "Fast" * (TRANSFORMERS < (5, 4)))
+
+
+Detr = stock_class("Detr")  # not fused
 VIDEO_CONFIGS = {Video2: PRESETS["qwen2-vl"].video, Video3: PRESETS["qwen3-vl"].video}
 # Where torchvision takes bytes through floats, the kernel leaves bilinear to it (test_selfcheck).
 INTEGER_BILINEAR = _do_native_uint8_resize_on_cpu(InterpolationMode.BILINEAR)
@@ -207,8 +214,7 @@ def write_mp4(path, frames=24, height=64, width=96):
 
 
 def plan_of(processor, images, **kwargs):
-    with rehearsal() as outcomes:
-        processor(images, **kwargs)
+    _, outcomes = rehearse(lambda: processor(images, **kwargs))
     return outcomes[0].call.job.plan
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ...engines.threads import checking
+from ...report.once import first_use
 from ...sources.video.files import as_path, probe_file
 from .fetching import (
     UNCOUNTED,
@@ -52,7 +53,7 @@ def _agree(
     **options: bool,
 ) -> bool:
     call = Call(module, stock, (), {"image_patch_size": _PATCH, **options})
-    with suppress(Exception), checking():
+    with suppress(Exception), first_use, checking():
         return all(comparable(ours(call, probe)) == comparable(call(probe)) for probe in probes)
     return False
 

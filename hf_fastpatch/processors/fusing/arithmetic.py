@@ -42,7 +42,10 @@ class _Steps:
         if self.mean is not None:
             unscale = 1.0 if self.scale is None else 1.0 / self.scale
             for column, values in ((1, self.mean), (2, self.std)):
-                constants[:, column] = (torch.as_tensor(values, device=CPU) * unscale).numpy()
+                # Upstream passes through the default dtype only to fold the scale in.
+                dtype = torch.float32 if self.scale is None else None
+                folded = torch.as_tensor(values, dtype=dtype, device=CPU) * unscale
+                constants[:, column] = folded.float().numpy()
         elif self.scale is not None:
             constants[:, 0] = self.scale
         return constants

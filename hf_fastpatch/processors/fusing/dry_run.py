@@ -114,7 +114,7 @@ def dry_run(
 ) -> DryRun:
     """`shape` is (0, height, width); for a video, the number of frames comes first."""
     state.dry_runner = state.dry_runner or _dry_runner(type(processor), state.upstream)
-    runner = compat.bare(state.dry_runner, **vars(processor))
+    runner = compat.copy_of(state.dry_runner, **vars(processor))
     # Rescaling is on because that step is where the canvas is seen.
     arguments = {**arguments, "do_rescale": True, "do_convert_rgb": False}
     token = _dry_run.set(run := DryRun((shape[-2], shape[-1])))

@@ -10,7 +10,7 @@ from ...engines.choice import Choice
 from ...engines.running import run
 from ...plan.plans import CPU, MAX_OUTPUT_VALUES, Clip, Frame, Layout, Plan
 from ...report.once import has_said, say_once
-from ..calls import Call
+from ..calls import Call, InputKind
 from ..guards.overrides import Declined
 from ..options import checked_out
 from .settings import Settings
@@ -24,9 +24,10 @@ class Job:
     settings: Settings
     choice: Choice
     shape: tuple[int, ...]  # of the pixel values
-    around: Callable[[torch.Tensor], Any]  # the result, given those
-    has_floats: bool  # as its input
+    around: Callable[[torch.Tensor, bool], Any]  # the result, given those and `interleaves`
+    input_kind: InputKind
     was_too_short: bool = False  # upstream would refuse each video for having so few frames
+    interleaves: bool = False  # upstream's planes have their channels innermost in memory
 
     @property
     def pictures(self) -> int:
@@ -37,16 +38,17 @@ class Job:
         if out is None:
             values = run(plan, self.choice)
             # Detached, a view is a tensor in its own right, as upstream's is.
-            return self.around(values if len(shape) == 2 else values.view(shape).detach())
+            values = values if len(shape) == 2 else values.view(shape).detach()
+            return self.around(values, self.interleaves)
         out = checked_out(out, shape, plan.output_dtype, plan.device)
         torch.autograd.graph.increment_version(out)  # a graph that saved it must find out
         run(plan, self.choice, out.view(plan.shape))
-        return self.around(out)
+        return self.around(out, False)
 
     def without_values(self) -> Any:
         """The pixel values are all one zero, and so take no memory."""
         zero = torch.zeros((), dtype=self.plan.output_dtype, device=CPU)
-        return self.around(zero.expand(self.shape))
+        return self.around(zero.expand(self.shape), False)
 
 
 def describe(frame: Frame) -> str:

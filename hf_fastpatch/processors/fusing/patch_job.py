@@ -9,7 +9,7 @@ import torch
 
 from ...engines.choice import choose
 from ...plan.plans import CPU, Clip, Frame, Plan
-from ..calls import Call, Part
+from ..calls import Call, InputKind, Part
 from ..guards.overrides import Declined, Doubted
 from ..options import apart, as_returned
 from .arithmetic import check_filter, result_dtype, with_filter
@@ -18,7 +18,7 @@ from .outlines import Outline, SizeRefused, Unaligned, joined, outline_of
 from .settings import Settings
 
 
-def _around(settings: Settings, outlines: Sequence[Outline], values: Any) -> Any:
+def _around(settings: Settings, outlines: Sequence[Outline], values: Any, _: bool) -> Any:
     first, wanted = outlines[0], settings.return_tensors
     values = as_returned(values, first.as_array if wanted is None else wanted != "pt")
     if first.as_list and wanted is None:
@@ -79,4 +79,4 @@ def plan_patch_job(call: Call, settings: Settings, videos: Sequence[Sequence[Fra
         check_filter(steps)
     around, floats = partial(_around, settings, outlines), first.dtype != torch.uint8
     too_short = all(outline.was_too_short for outline in outlines)
-    return Job(plan, settings, choose(plan), shape, around, floats, too_short)
+    return Job(plan, settings, choose(plan), shape, around, InputKind(floats), too_short)

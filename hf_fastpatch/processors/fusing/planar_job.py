@@ -13,7 +13,8 @@ from ...engines.choice import choose
 from ...plan.pictures import Size, Stored
 from ...plan.plans import CPU, Clip, Frame, Geometry, Plan
 from ...sources.arrays import is_array
-from ..calls import Call
+from ...sources.views import tensor_view
+from ..calls import Call, InputKind
 from ..guards.overrides import Declined
 from ..options import apart, as_returned, leaves
 from .arithmetic import PillowSteps, TorchSteps, result_dtype, steps_for, with_filter
@@ -85,22 +86,59 @@ def _batch_of(
     return batch
 
 
-def _around(batch: _Batch, key: str, values: torch.Tensor) -> Any:
-    blanks, start = batch.result[key], 0
+def _interleaved(planes: torch.Tensor) -> torch.Tensor:
+    """The same values in the same memory, rearranged so that the channels are innermost."""
+    *leading, _, height, width = planes.shape
+    for frame in tensor_view(planes).reshape(-1, 3, height * width):
+        pixels = frame.reshape(-1, 3)
+        for channel, values in enumerate(frame.copy()):
+            pixels[:, channel] = values
+    return planes.view(*leading, height, width, 3).movedim(-1, -3).detach()
 
-    def filled(blanks: Any) -> Any:
-        nonlocal start
-        if not is_array(blanks):
-            return type(blanks)(map(filled, blanks))
-        shape: Any = _full_shape(blanks)
-        start += (count := math.prod(shape))
-        piece = apart(values.view(-1)[start - count : start].view(shape))
-        return as_returned(piece, isinstance(blanks, np.ndarray))
 
-    whole = is_array(blanks)
-    ours = as_returned(values, isinstance(blanks, np.ndarray)) if whole else filled(blanks)
+def _filled(blanks: Any, pieces: Iterator[torch.Tensor]) -> Any:
+    if is_array(blanks):
+        return as_returned(next(pieces), isinstance(blanks, np.ndarray))
+    return type(blanks)(_filled(blank, pieces) for blank in blanks)
+
+
+def _around(batch: _Batch, key: str, values: torch.Tensor, interleaves: bool) -> Any:
+    blanks, pieces = batch.result[key], [values]
+    if not is_array(blanks):
+        shapes: list[Any] = list(map(_full_shape, leaves(blanks)))
+        flat = values.view(-1).split(list(map(math.prod, shapes)))
+        pieces = [apart(piece.view(shape)) for piece, shape in zip(flat, shapes, strict=True)]
+    ours = _filled(blanks, map(_interleaved, pieces) if interleaves else iter(pieces))
     data = {name: ours if name == key else copied(v) for name, v in batch.result.data.items()}
     return type(batch.result)(data)
+
+
+def _is_interleaved(source: Any, is_video: bool) -> bool:
+    """Whether the array that upstream makes of an input has its channels innermost."""
+    if not is_video:
+        if not is_array(source):
+            return True
+        strides = source.strides if isinstance(source, np.ndarray) else source.stride()
+        return strides[0 if source.shape[0] in (1, 3, 4) else 2] == min(map(abs, strides))
+    whole = getattr(source, "whole", None)
+    return isinstance(whole, torch.Tensor) and whole.shape[1] == 3 and whole.stride(1) == 1
+
+
+def _input_order(call: Call, settings: Settings, batch: _Batch, course: Course) -> bool | None:
+    """None where upstream's output is contiguous, whatever the input's strides."""
+    is_video, values = (
+        settings.state.family.is_video,
+        batch.result[settings.state.family.values_key],
+    )
+    if not is_video and (settings.steps.library == "torch" or is_array(values)):
+        return None
+    if not is_video and course.resample is not None:  # it has been through a Pillow image
+        return True
+    inputs = call.inputs if is_video else leaves(call.inputs)
+    first, *others = {_is_interleaved(source, is_video) for source in inputs}
+    if others:
+        raise Declined("the batch mixes orders of axes in memory, which upstream's output keeps")
+    return first or None if is_video else first
 
 
 def _times(frame: Frame, factor: float) -> Frame:
@@ -131,6 +169,8 @@ def plan_planar_job(call: Call, settings: Settings, videos: Sequence[Sequence[Fr
         steps = with_filter(steps, course.resample)
     if floats and (course.rescales_first or "rescale_and_normalize" in vars(steps.state.upstream)):
         raise Declined("it rescales floats in a way of its own")
+    if course.rescales_first and torch.get_default_dtype() != torch.float32:
+        raise Declined("it resizes in torch's default dtype, which is not float32")
     if course.rescales_first and (factor := steps.scale):
         videos = [[_times(frame, factor) for frame in frames] for frames in videos]
         steps = _without_rescaling(steps)
@@ -144,5 +184,6 @@ def plan_planar_job(call: Call, settings: Settings, videos: Sequence[Sequence[Fr
     check_total(call, clips, settings.layout)
     dtype = options.output_dtype or result_dtype(steps, videos[0][0].dtype)
     plan = Plan(clips, settings.layout, steps, dtype, device, True)
+    kind = InputKind(floats, _input_order(call, settings, batch, course))
     around = partial(_around, batch, settings.state.family.values_key)
-    return Job(plan, settings, choose(plan), batch.shape, around, floats)
+    return Job(plan, settings, choose(plan), batch.shape, around, kind)

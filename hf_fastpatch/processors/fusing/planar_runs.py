@@ -146,7 +146,7 @@ def run_on(
 ) -> Any:
     state, arguments = settings.state, settings.arguments
     state.dry_runner = state.dry_runner or _runner(type(processor), state.upstream)
-    runner = compat.bare(state.dry_runner, **vars(processor))
+    runner = compat.copy_of(state.dry_runner, **vars(processor))
     step = "_preprocess" if state.family.is_video else "_preprocess_image_like_inputs"
     token = _course.set(course)
     try:

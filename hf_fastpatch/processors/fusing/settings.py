@@ -10,9 +10,10 @@ import torch
 
 from ...plan.plans import Layout
 from .. import compat
-from ..calls import Call, Keywords, Part
+from ..calls import Call, InputKind, Keywords, Part
 from ..families import Family
-from ..guards.overrides import BadSetting, ClassState
+from ..guards.overrides import BadSetting, ClassState, Declined
+from ..options import leaves
 from .arithmetic import PillowSteps, TorchSteps, steps_for
 
 _ATOMS = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device))
@@ -32,7 +33,7 @@ class Settings:
     device: str | torch.device | None
     return_tensors: str | None
     outlines: dict[object, Any] = field(default_factory=dict)  # by input size
-    checked: set[bool] = field(default_factory=set)  # for conformance: on bytes, and on floats
+    checked: dict[InputKind, bool] = field(default_factory=dict)  # by the conformance check
 
     def remember(self, key: object, outline: object) -> None:
         if len(self.outlines) >= _REMEMBERED_SIZES:
@@ -67,9 +68,16 @@ def token_of(family: Family, processor: Part, arguments: Keywords) -> tuple[int,
 
 
 def _steps(state: ClassState, arguments: Keywords) -> TorchSteps | PillowSteps:
+    resample = compat.resample_in(arguments)
+    if not (resample is None or isinstance(resample, (int, str, Enum))):
+        raise Declined(f"resample is a {type(resample).__name__}")
+    # A tensor could be changed after we have made a table of its values.
+    constants = leaves([arguments[name] for name in ("rescale_factor", "image_mean", "image_std")])
+    if any(map(torch.is_tensor, constants)) or isinstance(constants[0], np.ndarray):
+        raise Declined("a constant for normalising is a tensor or an array")
     scale = arguments["rescale_factor"] if arguments["do_rescale"] else None
     if not arguments["do_normalize"]:
-        return steps_for(state, compat.resample_in(arguments), scale)
+        return steps_for(state, resample, scale)
     mean, std = arguments["image_mean"], arguments["image_std"]
     if not np.asarray(std).astype(np.float32).all():
         raise BadSetting(
@@ -78,7 +86,7 @@ def _steps(state: ClassState, arguments: Keywords) -> TorchSteps | PillowSteps:
         )
     if scale == 0:
         raise BadSetting("rescale_factor is 0; give 1 / 255, or pass do_rescale=False")
-    return steps_for(state, compat.resample_in(arguments), scale, mean, std)
+    return steps_for(state, resample, scale, mean, std)
 
 
 def resolve(call: Call, arguments: Keywords, preparation: Keywords | None = None) -> Settings:
@@ -127,6 +135,7 @@ def key_of(call: Call) -> object:
     # A default device is a mode of torch, and asking whether there is one is far quicker.
     device = torch.overrides.has_torch_function((None,)) and torch.empty(0).device
     try:
-        return frozen(vars(processor)), frozen(kwargs), torch.get_default_dtype(), device
+        defaults = frozen([getattr(processor, name) for name in call.state.mutable_defaults])
+        return frozen(vars(processor)), defaults, frozen(kwargs), torch.get_default_dtype(), device
     except TypeError:
         return None

@@ -1,6 +1,7 @@
 """Once per class and kind of call, our whole result must equal upstream's on small probes."""
 
 from enum import Enum
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -8,14 +9,16 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ...attaching import run_with
 from ...engines.threads import checking
 from ...engines.values import same_bytes
 from ...plan.pictures import Size
+from ...report.once import first_use
 from ...sources.arrays import is_array
 from .. import compat
-from ..calls import ASIDE, Call, Keywords, Part, within
+from ..calls import ASIDE, Call, InputKind, Keywords, Part, current
 from ..fusing.settings import layout_of, token_of
-from ..options import INSTANCE_OPTIONS, Options
+from ..options import INSTANCE_OPTIONS, Options, leaves
 from .overrides import Declined
 
 # These choose frames, or say how inputs are to be read; probes bring their own.
@@ -91,49 +94,75 @@ def _for_planes(call: Call) -> tuple[list[Size], Keywords]:
     return sizes, {}
 
 
-def _conforms(call: Call, floats: bool) -> bool:
+def _in_order(probe: Any, interleaved: bool | None) -> Any:
+    """A probe whose channels are innermost in memory, or outermost, as the call's input's are."""
+    if interleaved is None:
+        return probe
+    pixels = np.moveaxis(np.array(probe), -1, -3)
+    pixels = pixels if interleaved else pixels.copy()
+    return torch.from_numpy(pixels) if pixels.ndim > 3 else pixels
+
+
+def _interleaves(results: list[Any]) -> bool:
+    """Whether upstream's values have their channels innermost in all of these results."""
+    strides = [torch.as_tensor(values).stride() for values in leaves(results)]
+    first, *others = {stride[-3] < stride[-1] for stride in strides}
+    if not others:
+        return first
+    raise Declined("upstream's strides depend on the images' sizes")
+
+
+def _conforms(call: Call, kind: InputKind) -> bool | None:
+    """Whether upstream interleaves the channels, or None if our result differs from its own."""
     processor, family = call.processor, call.state.family
     temporal = layout_of(family, processor, call.kwargs).temporal
     sizes, budgets = (_for_planes if family.planar else _for_patches)(call)
     declared = {*(compat.declared_keywords(processor) or call.kwargs), "return_tensors"}
     kwargs = {k: v for k, v in call.kwargs.items() if k in declared - {*_NOT_PROBED, *budgets}}
-    probe = compat.bare(type(processor), **vars(processor), sample_frames=_backwards)
+    probe = compat.copy_of(type(processor), **vars(processor), sample_frames=_backwards)
     for name, value in {**budgets, **dict.fromkeys((*_NOT_PROBED, *INSTANCE_OPTIONS))}.items():
         if getattr(probe, name, None) is not None:
             vars(probe)[name] = value
     if not family.is_video:
         del probe.sample_frames
 
-    with within(ASIDE):
-        try:
-            inputs = _probes(call, sizes, temporal, floats)
-            theirs = call.upstream(probe, inputs, *call.args, **kwargs)
-        except (RuntimeError, ValueError):  # it stacks its pictures, and does not pad them
-            inputs = _probes(call, sizes[:1] * 2, temporal, floats)
-            theirs = call.upstream(probe, inputs, *call.args, **kwargs)
+    def by_upstream(inputs: list[Any]) -> Any:
+        return run_with(current, ASIDE, partial(call.upstream, probe, inputs, *call.args, **kwargs))
+
+    try:
+        theirs = by_upstream(inputs := _probes(call, sizes, temporal, kind.floats))
+    except (RuntimeError, ValueError):  # it stacks its pictures, and does not pad them
+        theirs = by_upstream(inputs := _probes(call, sizes[:1] * 2, temporal, kind.floats))
     for _ in range(1 if family.is_video else 2):  # an image's second call remembers its settings
         ours = Call(probe, call.state, call.medium, Options(), kwargs, call.upstream, call.args)
         ours.is_probe, ours.inputs = True, call.medium.gather(ours, inputs)
-        with within(ours):
-            result = call.medium.attempt(ours)
+        result = run_with(current, ours, partial(call.medium.attempt, ours))
         if ours.job is None or not same_result(result, theirs):
-            return False
-    return True
+            return None
+    results = [theirs]
+    if kind.interleaved is not None:  # stacking and padding can each change the strides
+        first, second = (_in_order(item, kind.interleaved) for item in inputs[:2])
+        results = [by_upstream(batch) for batch in ([first], [first, first], [first, second])]
+    return family.planar and _interleaves([result[family.values_key] for result in results])
 
 
-def _failure(call: Call, floats: bool) -> str:
+def _verdict(call: Call, kind: InputKind) -> str | bool:
     try:
-        with checking():
-            conforms = _conforms(call, floats)
+        with first_use, checking():
+            verdict = _conforms(call, kind)
+    except Declined as declined:
+        return declined.reason
     except Exception as error:
         return f"the conformance check stopped with {error!r}"
-    return "" if conforms else "our result for a small probe differs from that of this transformers"
+    differs = "our result for a small probe differs from that of this transformers"
+    return differs if verdict is None else verdict
 
 
-def check(call: Call, floats: bool) -> None:
+def check(call: Call, input_kind: InputKind) -> bool:
     """Any number or switch may change the way through upstream's code, and so makes a new kind."""
     kind = (
-        floats,
+        input_kind,
+        torch.get_default_dtype(),
         call.state.family.planar and repr([call.setting(name) for name in _SIZES]),
         *[
             (name, type(value), value)
@@ -142,9 +171,10 @@ def check(call: Call, floats: bool) -> None:
         ],
     )
     verdicts = call.state.verdicts
-    if (failure := verdicts.get(kind)) is None:
+    if (verdict := verdicts.get(kind)) is None:
         if len(verdicts) >= _REMEMBERED_KINDS:
             verdicts.clear()
-        failure = verdicts[kind] = _failure(call, floats)
-    if failure:
-        raise Declined(failure, surprising=True)
+        verdict = verdicts[kind] = _verdict(call, input_kind)
+    if isinstance(verdict, str):
+        raise Declined(verdict, surprising="strides" not in verdict)
+    return verdict

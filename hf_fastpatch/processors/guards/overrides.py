@@ -133,9 +133,17 @@ class ClassState:
         self.repeats_itself = not foreign and not any(
             is_foreign(own_names.get(name)) for name in _names_used_by(upstream)
         )
+        # Editing one of these in place changes the settings of the instances that inherit it.
+        self.mutable_defaults = [
+            name
+            for owner in cls.__mro__
+            for name, value in vars(owner).items()
+            if isinstance(value, (dict, list)) and not name.startswith("_")
+            if name not in compat.declared_keywords(cls) and name != "model_input_names"
+        ]
         self.dry_runner: type | None = None
         self.settings: dict[object, Settings] = {}  # by all that they were resolved from
-        self.verdicts: dict[object, str] = {}  # of the conformance check: a failure, or ""
+        self.verdicts: dict[object, str | bool] = {}  # of the conformance check
 
     def is_current(self) -> bool:
         try:

@@ -14,6 +14,7 @@ from ...engines.threads import checking
 from ...plan.pictures import Array, Picture, Stored
 from ...plan.plans import CPU, Frame
 from ...report.differences import is_strict, tell_of_difference
+from ...report.once import first_use
 from ...sources.arrays import array_frame, plain
 from ...sources.images.files import FileImage
 from ...sources.images.modes import (
@@ -64,7 +65,7 @@ def _upstreams_blend(state: ClassState, pillow: bool) -> Blend | None:
     ramps = every_alpha_and_value()
     probe = Image.fromarray(ramps) if pillow else ramps.transpose(2, 0, 1).copy()
     try:
-        with checking():
+        with first_use, checking():
             converted = compat.to_rgb(_image_class(state), probe)
     except (AttributeError, TypeError, ValueError):
         return None
@@ -107,7 +108,7 @@ def _rgba_to_rgb(frame: Frame, pixels: Array, reading: Reading) -> Picture:
         return pixels[:3] * pixels[3:] + (1 - pixels[3:])
     if frame.dtype == torch.uint8 and frame.device == CPU:
         return Stored(pixels, blend=blend)
-    with checking():
+    with first_use, checking():
         own = np.array(pixels) if isinstance(pixels, np.ndarray) else pixels
         return compat.to_rgb(_image_class(reading.state), own)
 
@@ -142,11 +143,30 @@ def _pillow_to_rgb(image: Image.Image, reading: Reading) -> Picture:
     if reading.video:  # upstream refuses such frames
         return on_white(image)
     # For images, upstream's rule depends on its version, and on how the transparency is stored.
-    with checking():
+    with first_use, checking():
         return compat.to_rgb(reading.state.upstream, image)
 
 
+@lru_cache(maxsize=64)
+def _misreads_images(upstream: type, data_format: str) -> bool:
+    """Older versions apply `input_data_format` to a Pillow image, whose layout is not in doubt."""
+    with first_use, checking():
+        return compat.to_rgb(upstream, Image.new("RGB", (7, 5)), data_format).shape != (3, 5, 7)
+
+
+def _is_misread(image: Image.Image, reading: Reading) -> bool:
+    if not reading.video:
+        return _misreads_images(reading.state.upstream, reading.data_format)
+    # Upstream stacks frame files with their channels first, and Pillow frames with them last.
+    return (reading.data_format == "channels_first") != isinstance(image, FileImage)
+
+
 def _read_pillow(name: str, image: Image.Image, reading: Reading) -> Frame:
+    if reading.data_format and _is_misread(image, reading):
+        if is_strict():
+            pixels, is_first = np.atleast_3d(image), reading.data_format == "channels_first"
+            return _read_array(name, pixels if is_first else pixels.transpose(2, 0, 1), reading)
+        tell_of_difference(name, ["another layout than input_data_format says"], "transformers")
     if isinstance(image, FileImage) and image.pending:
         return image.frame(f"{name} ({image.name})", reading.files)
     if reading.plans_only and (image.mode == "RGB" or reading.convert_rgb) and image.height > 3:

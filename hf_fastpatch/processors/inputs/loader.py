@@ -3,15 +3,16 @@
 import base64
 from functools import cache
 
+from ...attaching import run_with
 from ...sources.images.files import Loader
 from .. import compat
-from ..calls import ASIDE, within
+from ..calls import ASIDE, current
 
 
 @cache
 def loader_for(upstream: type) -> Loader:
     def decode(content: bytes) -> object:
-        with within(ASIDE):
-            return compat.bare(upstream).fetch_images(base64.b64encode(content).decode())
+        fetch, text = compat.bare(upstream).fetch_images, base64.b64encode(content).decode()
+        return run_with(current, ASIDE, lambda: fetch(text))
 
     return Loader("transformers", compat.download, decode)

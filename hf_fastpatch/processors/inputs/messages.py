@@ -1,6 +1,6 @@
 """Turns chat messages from the OpenAI API, Arrow or pandas into the form that upstream reads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...report.once import say_once
@@ -13,13 +13,20 @@ _FILE_KEYS = ("image_url", "video_url")
 _INSTEAD = {
     **dict.fromkeys(("video_start", "video_end"), "cut the video first"),
     **dict.fromkeys(("min_pixels", "max_pixels"), "give the call a `size`"),
+    "total_pixels": "give the call a `size`",
+    **dict.fromkeys(("resized_height", "resized_width"), "resize it first"),
+    **dict.fromkeys(("nframes", "min_frames", "max_frames"), "give the call `num_frames`"),
+    "fps": "give the call `fps`",
+    **dict.fromkeys(("sample_fps", "raw_fps"), "give the call `video_metadata`"),
 }
 
 
-def _listed(value: Any) -> Any:
-    """pandas gives an array of objects for each list."""
+def listed(value: Any) -> Any:
+    """A list in place of a `datasets` column, or of the array of objects that pandas gives."""
+    if type(value).__module__.startswith("datasets.") and isinstance(value, Sequence):
+        return value[:]
     is_array_of_objects = getattr(getattr(value, "dtype", None), "kind", None) == "O"
-    return value.tolist() if is_array_of_objects else value
+    return value.tolist() if is_array_of_objects and value.ndim == 1 else value
 
 
 def tidy_content(content: Any) -> Any:
@@ -27,7 +34,7 @@ def tidy_content(content: Any) -> Any:
     if not isinstance(content, Mapping):
         return content
     # Arrow gives every element the keys of all the others, with None in them.
-    tidy = {key: _listed(value) for key, value in content.items() if value is not None}
+    tidy = {key: listed(value) for key, value in content.items() if value is not None}
     if tidy.get("type") == "input_text":
         tidy["type"] = "text"
     kind = _OPENAI_TYPES.get(tidy.get("type", ""), tidy.get("type"))
@@ -40,10 +47,10 @@ def tidy_content(content: Any) -> Any:
 
 def tidy_conversations(value: Any) -> Any:
     """A conversation, or a batch of them. Whatever needs no change is the object that was given."""
-    if isinstance(value := _listed(value), (list, tuple)):
+    if isinstance(value := listed(value), (list, tuple)):
         items = [tidy_conversations(item) for item in value]
         return value if all(new is old for new, old in zip(items, value, strict=True)) else items
-    content = _listed(value.get("content")) if isinstance(value, Mapping) else None
+    content = listed(value.get("content")) if isinstance(value, Mapping) else None
     if not isinstance(content, (list, tuple)):
         return value
     tidy = [tidy_content(element) for element in content]

@@ -8,7 +8,7 @@ from transformers import video_utils
 from ...plan.plans import MAX_FRAMES, Frame
 from ...sources.video.streams import as_numbers
 from ..calls import Call
-from ..guards.overrides import Doubted
+from ..guards.overrides import Refused
 from .frames import Reading, read_frame, with_divisor
 from .video_batches import FrameFiles
 from .video_files import Sampler, read_video
@@ -77,10 +77,9 @@ def sampled(
             metadata[index].frames_indices = sampler(metadata=metadata[index])
             frames = _chosen(index, frames, metadata[index])
         if not frames:
-            raise Doubted(
-                "no frame was sampled",
+            raise Refused(
                 f"video {index} is so short that no frame of it was sampled; pass "
-                "do_sample_frames=False to use every frame",
+                "do_sample_frames=False to use every frame"
             )
         clips.append(frames)
     return clips, metadata if any(whole) else tuple(metadata)

@@ -12,6 +12,7 @@ from ...sources.arrays import is_array
 from ...sources.locations import is_locatable, locate
 from ...sources.video import animations
 from ...sources.video.decoder import is_decoder
+from .messages import listed
 from .video_files import download_video
 
 # In chat messages, lists stand for the batch, a conversation, and then one video's frames.
@@ -48,7 +49,7 @@ def _is_frame(value: Any) -> bool:
 
 
 def _sorted(value: Any, depth: int, open_frame: Callable[[Any], Any]) -> list[Any]:
-    if is_array(value) and value.ndim == 4:
+    if is_array(value := listed(value)) and value.ndim == 4:
         if len(value) == 0:
             raise ValueError(f"a video of shape {tuple(value.shape)} has no frames")
         return [Unstacked(value)]

@@ -17,7 +17,7 @@ from transformers import video_utils
 
 from ...engines.threads import checking
 from ...plan.plans import Frame
-from ...report.once import say_once
+from ...report.once import first_use, say_once
 from ...sources.downloads import LARGEST_VIDEO
 from ...sources.locations import Location, is_url
 from ...sources.video.decoder import is_decoder, no_decoder, torchcodec_decoders
@@ -68,7 +68,7 @@ def _streamed(
 def _streaming_conforms(fetch_videos: Any, cls: type, *readers: Any) -> bool:
     """The `readers` are there so that a change to one of them is checked anew."""
     fetch, file = partial(fetch_videos, object.__new__(cls)), probe_file()
-    with suppress(Exception), checking(), as_path(file) as path:
+    with suppress(Exception), first_use, checking(), as_path(file) as path:
         ours, our_metadata = _streamed(fetch, file, path, None, is_alone=True)
         theirs, metadata = fetch(path, sample_indices_fn=None)
         pictures: list[Any] = [frame.load() for frame in ours]

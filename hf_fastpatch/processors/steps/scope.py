@@ -2,12 +2,14 @@
 
 import os
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torchvision.transforms.v2 import functional
 
+from ...attaching import Result, run_with
 from .resizing import resize_tensor
 from .taken import Taken, in_progress
 
@@ -23,31 +25,32 @@ class _ResizeSlot:
         tables = getattr(getattr(functional, "_utils", None), "_KERNEL_REGISTRY", {})
         self._table: dict[type, Any] = tables.get(functional.resize, {})
         self._lock = threading.RLock()
-        self._callers: list[int] = []
+        self._calls: dict[object, int] = {}  # each with its thread
         self._ours: partial[Any] | None = None
 
-    def enter(self) -> None:
-        with self._lock:
-            if not self._callers and torch.Tensor in self._table:
-                self._ours = partial(resize_tensor, self._table[torch.Tensor])
-                self._table[torch.Tensor] = self._ours
-            self._callers.append(threading.get_ident())
-
-    def leave(self) -> None:
-        with self._lock:
-            self._callers.remove(threading.get_ident())
-            self._restore_if_idle()
+    def during(self, run: Callable[[], Result]) -> Result:
+        call, thread = object(), threading.get_ident()
+        try:
+            with self._lock:
+                if not self._calls and torch.Tensor in self._table:
+                    self._ours = partial(resize_tensor, self._table[torch.Tensor])
+                    self._table[torch.Tensor] = self._ours
+                self._calls[call] = thread
+            return run()
+        finally:
+            # This calls no function, because a signal's handler could run there and skip the rest.
+            with self._lock:
+                if call in self._calls:
+                    del self._calls[call]
+                if not self._calls and self._ours and self._table[torch.Tensor] is self._ours:
+                    self._table[torch.Tensor] = self._ours.args[0]
 
     def after_fork(self) -> None:
         """The calls of the parent's other threads never end in the child."""
         self._lock = threading.RLock()
-        self._callers = [caller for caller in self._callers if caller == threading.get_ident()]
-        self._restore_if_idle()
-
-    def _restore_if_idle(self) -> None:
-        ours = self._ours
-        if not self._callers and ours and self._table.get(torch.Tensor) == ours:
-            self._table[torch.Tensor] = ours.args[0]
+        self._calls = {k: v for k, v in self._calls.items() if v == threading.get_ident()}
+        if not self._calls and self._ours and self._table[torch.Tensor] is self._ours:
+            self._table[torch.Tensor] = self._ours.args[0]
 
 
 _slot = _ResizeSlot()
@@ -55,20 +58,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_slot.after_fork)
 
 
-class fast_steps:
-    """Within it, and on this thread alone, our steps do what they can of upstream's work.
-
-    A generator would be shorter, and would weigh on the call of a thumbnail.
-    """
-
-    def __enter__(self) -> Taken:
-        # A tracer has to see upstream's operations, or it would take our result for a constant.
-        is_traced = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()
-        taken = Taken()
-        _slot.enter()
-        self._token = in_progress.set(None if is_traced else taken)
-        return taken
-
-    def __exit__(self, *error: object) -> None:
-        in_progress.reset(self._token)
-        _slot.leave()
+def with_fast_steps(run: Callable[[], Result]) -> tuple[Result, int]:
+    """Call `run` with our steps on for this thread. Returns its result, and how many ran."""
+    # A tracer has to see upstream's operations, or it would take our result for a constant.
+    is_traced = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()
+    taken = Taken()
+    result = run_with(in_progress, None if is_traced else taken, partial(_slot.during, run))
+    return result, taken.steps

@@ -85,7 +85,7 @@ def learnt(key: object, probe: Callable[[], Found]) -> Found | None:
         return None
     found = None
     try:
-        with checking():
+        with first_use, checking():
             found = probe()
     except Differs as step:
         say_once(f"our {step} failed its self-check, so transformers' own runs.")

@@ -4,16 +4,18 @@ Upstream's code runs on a copy of the processor, whose tokenizer shares all its 
 one and differs only in how it is called. So the tokenizer itself is untouched.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import BatchEncoding
 
 from ...attaching import Step
-from ...report.once import say_once
+from ...report.once import first_use, say_once
 from ...report.switches import is_off
 from ...sources.views import tensor_view
 from .. import compat
@@ -57,7 +59,7 @@ class _TextSide:
         self._real: tuple[list[str], Any] = [], None
 
     def replacements(self) -> Keywords:
-        tokenizer = compat.bare(_stand_in_class(self._tokenizer.__class__))
+        tokenizer = compat.copy_of(_stand_in_class(self._tokenizer.__class__))
         object.__setattr__(tokenizer, "__dict__", vars(self._tokenizer))
         object.__setattr__(tokenizer, "_stands_for", self.tokenize)
         replaced: Keywords = {"tokenizer": tokenizer}
@@ -70,11 +72,12 @@ class _TextSide:
             replaced["create_mm_token_type_ids"] = self.token_types
         return replaced
 
-    def _conforms(self, kind: object, ours: Any, theirs: Step) -> bool:
-        """The first call of each kind is made in both ways."""
+    def _conforms(self, kind: object, probe: Callable[[], bool]) -> bool:
+        """Each kind of call is first made in both ways, on a small probe."""
         verdicts = self._placeholders.verdicts
         if kind not in verdicts:
-            verdicts[kind] = same_result(ours, theirs())
+            with first_use:
+                verdicts[kind] = probe()
             if not verdicts[kind]:
                 name = type(self._processor).__name__
                 say_once(
@@ -82,31 +85,45 @@ class _TextSide:
                 )
         return verdicts[kind]
 
+    def _expanded(self, texts: list[str], kwargs: Keywords) -> Expanded | None:
+        ids = self._placeholders.ids
+        short_texts, runs = zip(*[shortened(text, list(ids)) for text in texts], strict=True)
+        if not any(runs):
+            return None
+        short = self._tokenizer(list(short_texts), **{**kwargs, "return_tensors": None})
+        if (ours := expanded(self._tokenizer, short, list(runs), ids, kwargs)) is None:
+            return None
+        ours.real_call = partial(self._tokenizer, list(texts), **kwargs)
+        ours.short = list(short_texts), short
+        return ours
+
+    def _probe(self, kwargs: Keywords) -> bool:
+        """It keeps the call's settings, which another thread's call may be relying on."""
+        texts = ["a b".join(token * 5 for token in self._placeholders.ids) + "."]
+        if kwargs.get("padding") in (True, "longest", "max_length"):
+            texts.append(next(iter(self._placeholders.ids)) * 4)
+        ours = self._expanded(texts, kwargs)
+        return ours is None or same_result(ours.data, ours.real_call().data)
+
     def _ours(self, texts: list[str], kwargs: Keywords) -> Expanded | None:
         if not all(key in UNDERSTOOD or not value for key, value in kwargs.items()):
             return None
         if kwargs.get("return_tensors") not in (None, "pt", "np"):
             return None
-        tokens = list(self._placeholders.ids)
-        short_texts, runs = zip(*[shortened(text, tokens) for text in texts], strict=True)
-        if not any(runs):
+        if (ours := self._expanded(texts, kwargs)) is None:
             return None
-        short = self._tokenizer(list(short_texts), **{**kwargs, "return_tensors": None})
-        ours = expanded(self._tokenizer, short, list(runs), self._placeholders.ids, kwargs)
-        if ours is None:
-            return None
-        real_call = ours.real_call = partial(self._tokenizer, list(texts), **kwargs)
         kind = *ours.data, *[kwargs.get(name) for name in _KINDS]
-        if not self._conforms(kind, ours.data, lambda: real_call().data):
+        if not self._conforms(kind, partial(self._probe, kwargs)):
             return None
-        self._short, self._real = (list(short_texts), short), (list(texts), ours["input_ids"])
+        self._short, self._real = ours.short, (list(texts), ours["input_ids"])
         return ours
 
     def tokenize(self, /, *args: Any, **kwargs: Any) -> Any:
         self._short, settings = None, dict(kwargs)
         texts = args[0] if args else settings.pop("text", None)
         if len(args) < 2 and type(texts) is list and {*map(type, texts)} == {str}:
-            with suppress(Exception):  # if the call is at fault, upstream now says so
+            # If the call is at fault, upstream now says so. A signal's time-out must get through.
+            with suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
                 if ours := self._ours(texts, settings):
                     return ours
         return self._tokenizer(*args, **kwargs)
@@ -137,12 +154,20 @@ class _TextSide:
             known[key] = dict(
                 zip(marked, *processor.create_mm_token_type_ids([marked]), strict=True)
             )
-        ids = tensor_view(input_ids).view(np.int64)
-        types = np.zeros_like(ids)
-        for number, kind in known[key].items():
-            types[ids == number] = kind
-        ours = torch.tensor(types)
-        return ours if self._conforms(key, ours, lambda: torch.tensor(theirs())) else theirs()
+
+        def types_of(ids: NDArray[np.int64]) -> NDArray[np.int64]:
+            types = np.zeros_like(ids)
+            for number, kind in known[key].items():
+                types[ids == number] = kind
+            return types
+
+        def probe() -> bool:
+            ids = [[0, *known[key], 1, *reversed(known[key])]]
+            return types_of(np.array(ids)).tolist() == processor.create_mm_token_type_ids(ids)
+
+        if not self._conforms(key, probe):
+            return theirs()
+        return torch.tensor(types_of(tensor_view(input_ids).view(np.int64)))
 
 
 def call(upstream: Step, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any) -> Any:
@@ -154,7 +179,7 @@ def call(upstream: Step, processor: "ProcessorMixin", /, *args: Any, **kwargs: A
     if is_theirs or is_foreign(upstream) or not (found := placeholders_of(processor)):
         return upstream(processor, *args, **kwargs)
     before = {**own, **_TextSide(processor, found).replacements()}
-    copy = compat.bare(type(processor), **before)
+    copy = compat.copy_of(type(processor), **before)
     try:
         result = upstream(copy, *args, **kwargs)
     finally:  # a few classes keep something of a call

@@ -29,6 +29,7 @@ UNDERSTOOD = frozenset(
         *("return_special_tokens_mask", "return_offsets_mapping", "return_length", "verbose"),
     )
 )
+_LENGTH_SETTINGS = ("padding", "truncation", "max_length", "pad_to_multiple_of")
 Column = NDArray[np.int64]
 
 
@@ -36,6 +37,7 @@ class Expanded(BatchEncoding):
     """Its `encodings`, which few processors look at, come from the real call, when asked for."""
 
     real_call: Callable[[], BatchEncoding]
+    short: tuple[list[str], BatchEncoding]  # the shortened texts, and their tokens
 
     @cached_property
     def _encodings(self) -> "list[Encoding]":
@@ -92,33 +94,41 @@ def expanded(
     kwargs: Keywords,
 ) -> Expanded | None:
     """None where upstream's way has to run, as for a text that has to be truncated."""
-    backend, repeats = tokenizer.backend_tokenizer, []
+    repeats = []
     for encoding, its_runs in zip(short.encodings, runs, strict=True):
         if (counts := _repeats(encoding, its_runs, ids)) is None:
             return None
         repeats.append(counts)
-    longest, padding = max([int(counts.sum()) for counts in repeats]), backend.padding or {}
-    if (truncation := backend.truncation) and longest > truncation["max_length"]:
+    # The tokenizer's own padding and truncation are those of its last call, on any thread.
+    asked = {name: kwargs[name] for name in _LENGTH_SETTINGS if name in kwargs}
+    padding, truncation, limit, _ = tokenizer._get_padding_truncation_strategies(
+        **asked, verbose=False
+    )
+    lengths, tensor_type = [int(counts.sum()) for counts in repeats], kwargs.get("return_tensors")
+    longest = max(lengths)
+    if truncation != "do_not_truncate" and longest > limit:
         return None
-    width = (padding["length"] or longest) if padding else 0
-    width += -width % (padding.get("pad_to_multiple_of") or 1)
-    left, tensor_type = padding.get("direction") == "left", kwargs.get("return_tensors")
-    fills = {"input_ids": padding.get("pad_id", 0), "token_type_ids": padding.get("pad_type_id", 0)}
+    width = {"do_not_pad": 0, "longest": longest, "max_length": limit}[padding.value]
+    width += -width % (kwargs.get("pad_to_multiple_of") or 1)
+    if tensor_type and len({max(width, length) for length in lengths}) > 1:
+        return None  # upstream decides what becomes of ragged rows
+    left = (kwargs.get("padding_side") or tokenizer.padding_side) == "left"
+    fills = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
     fills |= {"attention_mask": 0, "special_tokens_mask": 1, "offset_mapping": 0}
 
     data: Keywords = {}
     for key, values in short.data.items():
         if key == "length":
-            data[key] = [max(width, int(counts.sum())) for counts in repeats]
+            data[key] = [max(width, length) for length in lengths]
             continue
         if key == "offset_mapping":
             rows = list(map(_offsets, short.encodings, runs, repeats))
         else:
             rows = [np.array(v, np.int64).repeat(c) for v, c in zip(values, repeats, strict=True)]
-        data[key] = _as_asked(_padded(rows, width, fills[key], left), tensor_type)
+        data[key] = _as_asked(_padded(rows, width, fills[key] or 0, left), tensor_type)
     if max(width, longest) > tokenizer.model_max_length:
-        limit, verbose = kwargs.get("max_length"), kwargs.get("verbose", True)
-        tokenizer._eventual_warn_about_too_long_sequence(range(max(width, longest)), limit, verbose)
+        given = kwargs.get("max_length"), kwargs.get("verbose", True)
+        tokenizer._eventual_warn_about_too_long_sequence(range(max(width, longest)), *given)
     result = compat.bare(Expanded, data=data, _n_sequences=1)
     is_converted = not any(isinstance(value, list) for value in data.values())
     return result if is_converted else result.convert_to_tensors(tensor_type)

@@ -50,7 +50,7 @@ def placeholders_of(processor: "ProcessorMixin") -> Placeholders | None:
     cls, own = type(tokenizer), vars(tokenizer)
     if any(name in own or is_foreign(getattr(cls, name, None)) for name in _ENCODING):
         return None
-    named = tuple([getattr(processor, name, None) for name in _NAMES])
+    named = tuple([str(getattr(processor, name, None)) for name in _NAMES])
     known = _known.get(tokenizer)
     if not known or known.named != named or tokenizer.backend_tokenizer.id_to_token(known.next_id):
         known = _known[tokenizer] = _find(tokenizer, named)
