@@ -18,6 +18,7 @@ else:
 DEPENDENCIES = [
     "filelock",
     "huggingface-hub>=0.34",
+    "packaging",
     "numpy>=1.26",
     "pillow>=11.2.1",
     "safetensors>=0.4.3",

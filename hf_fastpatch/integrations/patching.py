@@ -11,6 +11,7 @@ from ..attaching import ORIGINALS, Step, why_too_old
 from ..attaching import unpatched as unpatched
 from ..report.once import first_use, say_once
 from .hooks import Undo, when_imported
+from .vllm.connector import tell_if_too_old
 
 
 class Patch(NamedTuple):
@@ -94,6 +95,8 @@ def apply(patch: Patch) -> Undo:
         if patch.module.startswith("transformers.") and (refusal := why_too_old()):
             say_once(f"{refusal}. Until then, transformers' own code runs.")
             return undo.close
+        if patch.module.startswith("vllm."):
+            tell_if_too_old()
         for target in patch.targets:
             try:
                 if isinstance(patch.step, str):

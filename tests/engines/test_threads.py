@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 import numpy as np
 import pytest
-from sources.interrupts import interrupt_everywhere
+from support.interrupts import interrupt_everywhere
 
 from hf_fastpatch.engines.threads import parallel_map
 

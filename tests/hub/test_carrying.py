@@ -31,7 +31,7 @@ def python(tmp_path_factory):
     venv.create(folder, symlinks=True)
     (site,) = folder.glob("lib/*/site-packages")
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not any(word in entry.name for word in ("hf_fastpatch", "kornia", ".pth")):
+        if not any(word in entry.name for word in ("hf_fastpatch", "deflate", "kornia", ".pth")):
             (site / entry.name).symlink_to(entry)
     return folder / "bin" / "python"
 

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image, ImageFile, ImageOps
-from sources.interrupts import interrupt_everywhere
+from support.interrupts import interrupt_everywhere
 from transformers import AutoProcessor
 
 from hf_fastpatch import disable

@@ -10,13 +10,13 @@ import pytest
 import torch
 from PIL import Image
 from support import picture
+from support.interrupts import interrupt_everywhere
 from support.videos import needs_decoder, write_video
 
 from hf_fastpatch.sources import downloads, kept_memory
 from hf_fastpatch.sources.images.files import Loader, open_image
 from hf_fastpatch.sources.video import streams
 from hf_fastpatch.sources.video.files import locate_video, open_movie
-from sources.interrupts import interrupt_everywhere
 from sources.test_bad_files import saved
 
 

@@ -38,7 +38,7 @@ def _with_one_tokenizer(processor: Any) -> Iterator[Any]:
         return
     with lend() as tokenizer:
         before = {**own, "tokenizer": tokenizer}
-        yield (copy := compat.bare(type(processor), **before))
+        yield (copy := compat.copy_of(type(processor), **before))
     # A few classes keep something of a call.
     own.update({k: v for k, v in vars(copy).items() if k not in before or v is not before[k]})
 
