@@ -4,20 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .cli.loading import load_result as load_result
+    from .attach.swapping import swap_in as swap_in
+    from .attach.switching import disable as disable
+    from .attach.switching import enable as enable
     from .hub.exporting import export as export
-    from .integrations.lengths import count_tokens as count_tokens
     from .integrations.qwen_vl_utils.functions import process_vision_info as process_vision_info
-    from .integrations.swapping import swap_in as swap_in
-    from .integrations.switching import disable as disable
-    from .integrations.switching import enable as enable
-    from .processors.explaining import explain as explain
+    from .lengths.counting import count_tokens as count_tokens
+    from .processors.explain import explain as explain
     from .processors.qwen import FastPatchImageProcessor as FastPatchImageProcessor
     from .processors.qwen import FastPatchImageProcessorPil as FastPatchImageProcessorPil
     from .processors.qwen import FastPatchQwen2VLVideoProcessor as FastPatchQwen2VLVideoProcessor
     from .processors.qwen import FastPatchQwen3VLVideoProcessor as FastPatchQwen3VLVideoProcessor
-    from .processors.unpatching import unpatchify as unpatchify
+    from .processors.unpatchify import unpatchify as unpatchify
     from .report.counting import stats as stats
+    from .tools.results import load_result as load_result
 
 __version__ = "0.3.0"
 
@@ -27,16 +27,16 @@ _HOMES = {
     "FastPatchImageProcessorPil": ".processors.qwen",
     "FastPatchQwen2VLVideoProcessor": ".processors.qwen",
     "FastPatchQwen3VLVideoProcessor": ".processors.qwen",
-    "count_tokens": ".integrations.lengths",
-    "disable": ".integrations.switching",
-    "enable": ".integrations.switching",
-    "explain": ".processors.explaining",
+    "count_tokens": ".lengths.counting",
+    "disable": ".attach.switching",
+    "enable": ".attach.switching",
+    "explain": ".processors.explain",
     "export": ".hub.exporting",
-    "load_result": ".cli.loading",
+    "load_result": ".tools.results",
     "process_vision_info": ".integrations.qwen_vl_utils.functions",
     "stats": ".report.counting",
-    "swap_in": ".integrations.swapping",
-    "unpatchify": ".processors.unpatching",
+    "swap_in": ".attach.swapping",
+    "unpatchify": ".processors.unpatchify",
 }
 __all__ = list(_HOMES)
 

@@ -31,7 +31,7 @@ from workloads import WORKLOADS
 
 from hf_fastpatch import enable
 from hf_fastpatch.engines.native import axes, core, float_axes
-from hf_fastpatch.processors.guards import overrides
+from hf_fastpatch.processors import overrides
 from hf_fastpatch.sources import kept_memory
 
 # With these, glibc keeps its memory, so that upstream pays for no page faults, as under tcmalloc.

@@ -11,8 +11,8 @@ from PIL import Image
 from workloads import WORKLOADS
 
 import hf_fastpatch
-from hf_fastpatch.cli.results import values_key
 from hf_fastpatch.engines.native import core
+from hf_fastpatch.tools.results import values_key
 
 Contender = Callable[[Any], Any]
 RESIZERS = ("cykooz-resizer, resizing only", "Pillow, resizing only")

@@ -16,7 +16,7 @@ from PIL import Image
 from transformers import AutoProcessor
 
 import hf_fastpatch
-from hf_fastpatch.processors.guards.conformance import same_result
+from hf_fastpatch.processors.fused.conformance import same_result
 
 ONE_MEGAPIXEL = {"size": {"shortest_edge": 65536, "longest_edge": 1003520}}
 ALPAMAYO = {"size": {"shortest_edge": 163840, "longest_edge": 196608}}

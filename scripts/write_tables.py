@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from pages import DOCS, fill_in, table
 
-from hf_fastpatch.integrations.patches import PATCHES, PILLOW, PROCESSORS, VLLM
+from hf_fastpatch.attach.patches import PATCHES, PILLOW, PROCESSORS, VLLM
 from hf_fastpatch.processors.families import FAMILIES, Family
 
 

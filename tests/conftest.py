@@ -24,7 +24,7 @@ from support import tiny_models
 import hf_fastpatch
 from hf_fastpatch.engines.native import core, sharing
 from hf_fastpatch.engines.native import engine as native
-from hf_fastpatch.report import once
+from hf_fastpatch.report import messages as once
 
 if core.MISSING:
     pytest.exit(f'{core.MISSING}. Run: pip install -e ".[test]"', 1)

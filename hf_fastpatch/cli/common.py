@@ -10,9 +10,9 @@ from tqdm import tqdm
 from transformers import AutoProcessor
 
 from .. import __version__
+from ..attach.switching import enable
 from ..engines.engine import forced
 from ..hub.checkpoints import Checkpoint, reporting, source_kind
-from ..integrations.switching import enable
 from .terminal import printable
 
 

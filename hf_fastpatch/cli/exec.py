@@ -11,8 +11,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ..integrations.launcher import environment
-from . import supervisor
+from ..attach import supervisor
+from ..attach.launcher import environment
 
 
 def _restore_locale(variables: dict[str, str]) -> None:

@@ -3,7 +3,7 @@
 import argparse
 
 from .. import __version__
-from ..hub.carrying import PACKAGE, platforms_in
+from ..bundle.packing import PACKAGE, platforms_in
 from ..hub.exporting import export
 from .common import say
 

@@ -14,10 +14,11 @@ from tqdm import tqdm
 
 from ..engines.threads import parallel_map
 from ..hub.checkpoints import Checkpoint, differing_settings, settings_of
-from ..report.differences import is_strict
-from . import results, unnormalised, workers
+from ..integrations import workers
+from ..report.messages import is_strict
+from ..sources.search import Found, Search, with_ending
+from ..tools import results, unnormalised
 from .common import checkpoint_from, complain, made_by, say
-from .search import Found, Search, with_ending
 from .terminal import describe
 
 _WAY_OUT = "pass --overwrite to replace it, or choose another output folder"

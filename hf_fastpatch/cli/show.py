@@ -6,11 +6,11 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ..processors.explaining import explain
-from ..processors.fusing.settings import layout_of, token_of
-from ..processors.unpatching import unpatchify
+from ..processors.explain import explain
+from ..processors.fused.settings import layout_of, token_of
+from ..processors.unpatchify import unpatchify
+from ..sources.search import with_ending
 from .common import checkpoint_from, say
-from .search import with_ending
 
 _GRID_KEYS = ("grid_thw", "grid_hw", "position_ids", "spatial_shapes")
 _GAP, _LINE, _PAPER, _INK = 4, (0, 110, 255, 70), (236, 240, 246), (30, 50, 90)

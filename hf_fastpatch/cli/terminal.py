@@ -1,6 +1,6 @@
 """Text for the terminal, which would obey the control characters in a file's name."""
 
-from ..report.lines import printable as printable
+from ..report.messages import printable as printable
 
 
 def describe(error: Exception) -> str:

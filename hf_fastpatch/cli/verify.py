@@ -13,19 +13,28 @@ import torch
 import transformers
 from tqdm import tqdm
 
+from ..attach.switching import disable
 from ..engines.engine import forced
 from ..hub.checkpoints import Checkpoint, upstream_twin
-from ..integrations.switching import disable
-from ..processors.explaining import explain
-from ..processors.guards.conformance import same_result
+from ..lengths.layouts import layout_from
+from ..lengths.rows import is_data
+from ..lengths.shards import Shard, data_files_in
+from ..processors.explain import explain
+from ..processors.fused.conformance import same_result
+from ..sources.search import Search
+from ..tools.unnormalised import as_mapping
+from ..tools.verdicts import (
+    DELIBERATE,
+    DIFFERENT,
+    FAILED,
+    MISMATCH,
+    SAME,
+    Tally,
+    called,
+    judge_sample,
+)
 from .common import checkpoint_from, complain, full_processor_from, say
-from .data.layouts import layout_from
-from .data.rows import is_data
-from .data.shards import Shard, data_files_in
-from .search import Search
 from .terminal import describe
-from .unnormalised import as_mapping
-from .verdicts import DELIBERATE, DIFFERENT, FAILED, MISMATCH, SAME, Tally, called, judge_sample
 
 _GENERATED = 16, 3, 1080, 1920
 _TURNS = 3  # for one input; many inputs even out each other's noise in one

@@ -11,12 +11,12 @@ import torch
 
 from ..plan.plans import CPU, Layout, Plan
 from ..plan.taps import RADIUS
-from ..report.once import first_use, say_once
+from ..report.messages import first_use, say_once
 from .engine import Arithmetic, Engine, Forced, forced
 from .native import core
 from .native.engine import NativeEngine
 from .native.variants import candidates
-from .portable.engine import PortableEngine
+from .portable import PortableEngine
 from .selfcheck import SMALL_LAYOUT, passes
 from .values import ELEMENTS
 

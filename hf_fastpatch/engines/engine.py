@@ -5,7 +5,7 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ..report.once import first_use
+from ..report.messages import first_use
 
 if TYPE_CHECKING:
     import torch

@@ -7,7 +7,7 @@ import torch
 from ..plan.plans import CPU, Plan
 from ..sources.views import tensor_view
 from .choice import Choice
-from .memory.outputs import allocate
+from .outputs import allocate
 
 
 def _clear_spare_rows(plan: Plan, out: torch.Tensor) -> None:

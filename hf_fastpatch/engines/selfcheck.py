@@ -5,11 +5,11 @@ import torch
 
 from ..plan.pictures import Size, Stored, size_of
 from ..plan.plans import CPU, Clip, Frame, Geometry, Layout, Plan, Window
-from ..report.once import first_use
+from ..report.messages import first_use
 from ..sources.arrays import array_frame
 from .engine import Arithmetic, Engine
 from .native.variants import TELLING_PILLOW_SIZES, TELLING_SIZES
-from .portable.engine import PortableEngine
+from .portable import PortableEngine
 from .threads import checking
 from .values import same_bytes
 

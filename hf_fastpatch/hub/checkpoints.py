@@ -10,11 +10,11 @@ from typing import Any
 
 import transformers
 
-from ..integrations.switching import enable
+from ..attach.switching import enable
 from ..plan.plans import MAX_OUTPUT_VALUES
 from ..processors import compat
 from ..processors.classes import ours_for
-from ..processors.explaining import explain
+from ..processors.explain import explain
 from ..processors.families import family_named
 from .presets import PRESETS
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from transformers import AutoImageProcessor, AutoProcessor, AutoVideoProcessor
 
-from ..attaching import run_with
-from ..integrations.switching import enable
-from ..processors.calls import ASIDE, current
-from ..processors.guards.conformance import same_result
+from ..attach.switching import enable
+from ..common.wrapping import run_with
+from ..processors.call import ASIDE, current
+from ..processors.fused.conformance import same_result
+from ..processors.saving import covers
 from .checkpoints import differing_settings, reporting, settings_of, upstream_twin
-from .publishing import covers
 
 
 def _compare_parts(exported: Any, source: Any) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id
 
+from ..bundle.packing import LOADER, PACKAGE, Files, code_files, platforms_in
+from ..processors.saving import MODULE, auto_map, covers
 from .cards import card_for, inherited
-from .carrying import LOADER, PACKAGE, Files, code_files, platforms_in
 from .checkpoints import Checkpoint, budget_settings, pixel_budget, settings_of, source_kind
 from .export_check import check_export
 from .presets import PRESETS
@@ -28,7 +29,6 @@ from .processor_files import (
     processor_files,
     read_configs,
 )
-from .publishing import MODULE, auto_map, covers
 
 # With images pointed at remote code, video would follow, so its own config has to be there first.
 _CONFIGS = VIDEO_CONFIG, IMAGE_CONFIG, NESTED_CONFIG

@@ -15,7 +15,7 @@ from huggingface_hub import (
 from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
 from huggingface_hub.utils import filter_repo_objects
 
-from ..report.once import say_once
+from ..report.messages import say_once
 from .checkpoints import not_on_the_hub, reporting
 
 IMAGE_CONFIG, VIDEO_CONFIG = "preprocessor_config.json", "video_preprocessor_config.json"

@@ -10,14 +10,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ..attach.swapping import needs_upstreams_type
+from ..attach.switching import attach_for_remote_code
 from ..engines import choice
 from ..engines.native import core as native
-from ..integrations.swapping import needs_upstreams_type
-from ..integrations.switching import attach_for_remote_code
 from ..processors import compat
 from ..processors.classes import ours_for
 from ..processors.families import family_named
-from .publishing import remote_name
+from ..processors.saving import remote_name
 
 _BEGINNING = "FastPatch"
 

@@ -3,9 +3,9 @@
 from time import perf_counter
 from typing import Any
 
-from ..attaching import Step
+from ..common.wrapping import Step
 from ..report.counting import note
-from ..report.once import first_use
+from ..report.messages import first_use
 from ..report.switches import is_off
 
 _FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # as `Image.Resampling` numbers them
@@ -83,7 +83,7 @@ def _reduced(image: Any, size: Any, resample: int, box: Any, gap: float) -> tupl
 def resize(pillows: Step, /, self: Any, *args: Any, **kwargs: Any) -> Any:
     if not (covered := _covered_call(self, *args, **kwargs)):
         return pillows(self, *args, **kwargs)
-    from ..resize.images import resize_in_mode
+    from ..engines.native.pillow_resize import resize_in_mode
 
     size, resample, box, gap = covered
     announced = self.mode, self.size

@@ -5,10 +5,9 @@ from functools import cache
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from ..attaching import Step
+from ..common.wrapping import Step
 from ..report.counting import note
-from ..report.differences import is_strict
-from ..report.once import first_use
+from ..report.messages import first_use, is_strict
 
 if TYPE_CHECKING:
     from PIL.PngImagePlugin import PngImageFile
@@ -34,7 +33,8 @@ def _content(image: "PngImageFile") -> bytes | None:
 def _modules() -> tuple[Any, Any]:
     """They load NumPy, which a program that meets only small pictures is spared."""
     with first_use:
-        from ..sources.images import png, quick_png
+        from ..sources.images import png
+        from ..sources.images import png as quick_png
     return png, quick_png
 
 

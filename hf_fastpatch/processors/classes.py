@@ -14,11 +14,11 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from ..attaching import Step, unpatched
-from ..hub import publishing
-from . import compat, image, options, video
-from .calls import Keywords
+from ..common.wrapping import Step, unpatched
+from . import compat, options, saving
+from .call import Keywords
 from .families import QWEN2_VIDEO, QWEN3_VIDEO, QWEN_IMAGES, Family, family_named, is_of_a_model
+from .inputs import images, videos
 from .options import INSTANCE_OPTIONS
 
 Class = TypeVar("Class", bound=type)
@@ -40,12 +40,12 @@ class FastPatchMixin:
 
     _upstream: ClassVar[Any]
     _family: ClassVar[Family]
-    _auto_class = publishing.AutoClass()
+    _auto_class = saving.AutoClass()
 
     @classmethod
     def register_for_auto_class(cls, *args: Any, **kwargs: Any) -> None:
-        if publishing.is_our_own(cls):
-            publishing.register(cls, *args, **kwargs)
+        if saving.is_our_own(cls):
+            saving.register(cls, *args, **kwargs)
         else:  # a subclass is saved with its own module
             cls._upstream.register_for_auto_class.__func__(cls, *args, **kwargs)
 
@@ -67,7 +67,7 @@ def _to_dict(upstream: Step, part: FastPatchMixin, /) -> Keywords:
     )
     if exported and (auto_map := vars(part).get("auto_map")):
         saved["auto_map"] = copy.deepcopy(auto_map)
-    return publishing.as_saved(part, saved)
+    return saving.as_saved(part, saved)
 
 
 class _Module(ModuleType):
@@ -138,7 +138,7 @@ def _before(upstream: type, name: str, step: Step) -> Step:
 def _beneath(upstream: type, family: Family) -> type:
     """Our `preprocess` goes under a model's own, which may rename its arguments or its result."""
     base = next(b for b in upstream.__mro__ if "preprocess" in vars(b) and not is_of_a_model(b))
-    step = _before(base, "preprocess", (video if family.is_video else image).preprocess)
+    step = _before(base, "preprocess", (videos if family.is_video else images).preprocess)
     return type(base.__name__, (base,), {"preprocess": step, "__module__": __name__})
 
 
@@ -148,7 +148,11 @@ def with_our_steps(cls: Class) -> Class:
     row = compat.row_of(upstream)
     assert row
     family, module = row[0], import_module(_module_name(*row))
-    steps = {**(video if family.is_video else image).STEPS, "__init__": _init, "to_dict": _to_dict}
+    steps = {
+        **(videos if family.is_video else images).STEPS,
+        "__init__": _init,
+        "to_dict": _to_dict,
+    }
     if family.planar:
         del steps["preprocess"]
     source = vars(sys.modules[cls.__module__])["__file__"]

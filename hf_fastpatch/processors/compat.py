@@ -12,7 +12,7 @@ import torch
 import transformers
 from PIL import Image
 
-from ..attaching import unpatched, why_too_old
+from ..common.wrapping import unpatched, why_too_old
 from ..plan.pictures import Array, Size
 from ..sources import downloads
 from .families import QWEN_IMAGES, Family, family_of

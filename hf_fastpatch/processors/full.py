@@ -4,13 +4,14 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
-from ..attaching import Step
+from ..common.wrapping import Step
 from ..report.switches import is_off
-from . import image, video
-from .calls import Part, is_attached
-from .guards.overrides import is_foreign, state_of
+from .call import Part, is_attached
+from .inputs import images as image
+from .inputs import videos as video
 from .inputs.messages import listed, tell_of_ignored_keys, tidy_conversations
 from .options import INSTANCE_OPTIONS
+from .overrides import is_foreign, state_of
 from .text import keywords
 
 if TYPE_CHECKING:

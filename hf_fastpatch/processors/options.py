@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..attaching import Step
+from ..common.wrapping import Step
 from ..sources.pillow_memory import blocks_of
 
 # Those that may also be set on an instance, and that a full processor passes on.

@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass
 
 from . import ledger
-from .lines import OTHER_REASONS, printable, tell
+from .messages import OTHER_REASONS, printable, tell
 from .tables import Row, Table
 
 # A reason may quote a size or a file's name, so a long run could give any number of them.

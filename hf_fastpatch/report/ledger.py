@@ -14,7 +14,7 @@ from itertools import count
 from pathlib import Path
 from zlib import crc32
 
-from .lines import printable
+from .messages import printable
 
 VARIABLE = "HF_FASTPATCH_LEDGER"
 

@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import suppress
 
 from . import ledger
-from .lines import OTHER_REASONS, tell
+from .messages import OTHER_REASONS, tell
 
 IMPORTED_TRANSFORMERS = "imported transformers"
 _MOST_REASONS = 3  # for each route

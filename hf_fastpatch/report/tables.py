@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from .lines import printable
+from .messages import printable
 
 
 class Row:

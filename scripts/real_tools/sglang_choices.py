@@ -45,7 +45,7 @@ if __name__ == "__main__":
     if route == "enable":
         hf_fastpatch.enable()
     elif route == "plugin":
-        from hf_fastpatch.integrations.vllm.plugin import register
+        from hf_fastpatch.attach.vllm_plugin import register
 
         os.environ["HF_FASTPATCH_VLLM"] = "1"
         register()

@@ -26,10 +26,11 @@ from support import (
 )
 
 import hf_fastpatch
-from hf_fastpatch.cli import main, results
+from hf_fastpatch.cli import main
 from hf_fastpatch.engines.native.engine import NativeEngine
 from hf_fastpatch.processors.compat import class_of
 from hf_fastpatch.processors.families import family_named
+from hf_fastpatch.tools import results
 
 STORED = ROOT / "tests/stored/0.1.0"
 RUN = ["run", "in", "-o", "out"]

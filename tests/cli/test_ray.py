@@ -11,7 +11,8 @@ import pytest
 from support import QWEN3, assert_same, linux_only, picture, run_python, upstream
 
 from hf_fastpatch import load_result
-from hf_fastpatch.cli import main, workers
+from hf_fastpatch.cli import main
+from hf_fastpatch.integrations import workers
 
 ray = pytest.importorskip("ray")
 CODE = """

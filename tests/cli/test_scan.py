@@ -14,11 +14,12 @@ import pytest
 from support import ROOT, linux_only, picture, write_mp4
 from transformers import AutoProcessor
 
-from hf_fastpatch.cli import main, workers
-from hf_fastpatch.cli.data import lengths_file
-from hf_fastpatch.cli.scan import measuring
-from hf_fastpatch.cli.scan.summary import summary
+from hf_fastpatch.cli import main
 from hf_fastpatch.engines.native.engine import NativeEngine
+from hf_fastpatch.integrations import workers
+from hf_fastpatch.lengths import measuring
+from hf_fastpatch.lengths import result_file as lengths_file
+from hf_fastpatch.lengths.summary import summary
 
 arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
 SIZES = [(300, 400), (500, 300), (280, 900)]
@@ -333,6 +334,6 @@ def test_verify_takes_datasets(model, capsys, monkeypatch):
     assert main(["verify", "a.parquet"]) == 0
     assert "only pictures and videos are compared" in capsys.readouterr().out
     monkeypatch.setattr(NativeEngine, "write", lambda self, plan, out: out.zero_())
-    monkeypatch.setattr("hf_fastpatch.processors.guards.conformance._failure", lambda *_: "")
+    monkeypatch.setattr("hf_fastpatch.processors.fused.conformance._failure", lambda *_: "")
     assert main(["verify", "a.parquet", "--limit", "1"]) == 1
     assert "a.parquet, row 0: DIFFERENT" in capsys.readouterr().out

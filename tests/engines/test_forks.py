@@ -15,7 +15,7 @@ def test_first_calls_import_nothing_unless_a_fork_would_wait_for_them(tmp_path):
     code = """
         import os, sys, threading, time
         from support import *
-        from hf_fastpatch.report.once import first_use
+        from hf_fastpatch.report.messages import first_use
 
         folder = Path(sys.argv[1])
         Image.fromarray(noise(45, 70, 4)).save(folder / "a.png")

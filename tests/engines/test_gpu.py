@@ -35,8 +35,8 @@ from torchvision.transforms.v2.functional import _geometry
 pytest.importorskip("triton")
 
 from hf_fastpatch.engines import choice, running, selfcheck
+from hf_fastpatch.engines import portable as portable
 from hf_fastpatch.engines.engine import Arithmetic, forced
-from hf_fastpatch.engines.portable import engine as portable
 from hf_fastpatch.engines.triton import engine as gpu
 from hf_fastpatch.engines.triton import staging
 from hf_fastpatch.plan.pictures import Stored

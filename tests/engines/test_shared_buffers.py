@@ -15,8 +15,8 @@ import torch
 import torch.multiprocessing as multiprocessing
 from torch.utils.data import DataLoader, IterableDataset
 
-from hf_fastpatch.engines.memory import shared
-from hf_fastpatch.engines.memory.outputs import allocate
+from hf_fastpatch.engines import shared_memory as shared
+from hf_fastpatch.engines.outputs import allocate
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 fork = multiprocessing.get_context("fork") if sys.platform == "linux" else None

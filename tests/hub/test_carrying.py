@@ -17,7 +17,8 @@ from support import ROOT, linux_only, stand_in_hub
 from transformers import AutoImageProcessor
 
 from hf_fastpatch import cli, explain, export
-from hf_fastpatch.hub import carrying, remote_code
+from hf_fastpatch.bundle import loader as remote_code
+from hf_fastpatch.bundle import packing as carrying
 
 pytestmark = linux_only
 (OWN_CORE,) = carrying._own_core()

@@ -30,9 +30,9 @@ from transformers import AutoImageProcessor, AutoProcessor, AutoVideoProcessor
 
 import hf_fastpatch
 from hf_fastpatch import explain, export, swap_in
+from hf_fastpatch.attach.switching import attach_in_place
 from hf_fastpatch.hub import exporting
 from hf_fastpatch.hub.presets import PRESETS
-from hf_fastpatch.integrations.switching import attach_in_place
 from hf_fastpatch.processors.compat import class_of
 from hf_fastpatch.processors.families import FAMILIES
 

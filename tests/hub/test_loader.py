@@ -19,7 +19,8 @@ from packaging.utils import canonicalize_name
 from support import linux_only
 
 from hf_fastpatch import __version__
-from hf_fastpatch.hub import carrying, remote_code
+from hf_fastpatch.bundle import loader as remote_code
+from hf_fastpatch.bundle import packing as carrying
 
 pytestmark = linux_only
 PLATFORM = remote_code.platform_name()

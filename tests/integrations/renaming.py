@@ -50,7 +50,7 @@ def check(name, things):
         return  # this version has no such name
     expected = call(AutoProcessor.from_pretrained(checkpoint))
     import hf_fastpatch
-    from hf_fastpatch.integrations.switching import attach_in_place
+    from hf_fastpatch.attach.switching import attach_in_place
 
     def loaded_and_called(switch):
         with switch():

@@ -18,7 +18,7 @@ def resize(*_):
     import sys
     from PIL import Image
     Image.new("RGB", (400, 300)).resize((200, 100))
-    assert "hf_fastpatch.resize.images" in sys.modules and "torch" not in sys.modules
+    assert "hf_fastpatch.engines.native.pillow_resize" in sys.modules and "torch" not in sys.modules
 """
 
 

@@ -30,7 +30,7 @@ from transformers import AutoImageProcessor, AutoProcessor
 
 import hf_fastpatch
 from hf_fastpatch import disable, enable, explain, swap_in
-from hf_fastpatch.integrations.switching import attach_in_place
+from hf_fastpatch.attach.switching import attach_in_place
 from hf_fastpatch.processors import qwen
 
 public = pytest.mark.parametrize("cls", [Fast, Pil, Video2, Video3])

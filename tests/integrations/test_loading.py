@@ -32,8 +32,8 @@ from transformers.models.auto.image_processing_auto import (
 from transformers.processing_utils import ProcessorMixin
 
 from hf_fastpatch import disable, enable, explain, swap_in
-from hf_fastpatch.integrations.switching import attach_in_place
-from hf_fastpatch.integrations.vllm import plugin
+from hf_fastpatch.attach import vllm_plugin as plugin
+from hf_fastpatch.attach.switching import attach_in_place
 
 MODEL_TYPES = [k for k, v in IMAGE_PROCESSOR_MAPPING_NAMES.items() if "Qwen2VLImage" in str(v)]
 

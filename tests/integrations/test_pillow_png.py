@@ -13,7 +13,8 @@ from PIL import Image, ImageFile, PngImagePlugin
 from support import assert_parity, counted, noise, orientation, picture, png_chunk, run_python
 
 import hf_fastpatch
-from hf_fastpatch.sources.images import png, quick_png
+from hf_fastpatch.sources.images import png
+from hf_fastpatch.sources.images import png as quick_png
 
 
 def encoded(mode="RGB", size=(150, 170), **options):

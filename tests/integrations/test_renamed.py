@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support import linux_only, picture, write_mp4
 
-from hf_fastpatch.integrations.patches import PATCHES
+from hf_fastpatch.attach.patches import PATCHES
 
 # Besides those that we patch, every name of transformers that we use, public or not.
 USED = [

@@ -25,9 +25,9 @@ import hf_fastpatch
 from hf_fastpatch.engines.engine import forced
 from hf_fastpatch.engines.native.core import core
 from hf_fastpatch.integrations.qwen_vl_utils import functions
+from hf_fastpatch.integrations.qwen_vl_utils import rounded_float as levels
 from hf_fastpatch.integrations.qwen_vl_utils.checks import comparable
 from hf_fastpatch.report import counting, switches
-from hf_fastpatch.resize import levels
 from hf_fastpatch.sources.video import streams
 
 stock = pytest.importorskip("qwen_vl_utils")

@@ -20,11 +20,12 @@ from support.interrupts import interrupt_everywhere
 from transformers import AutoProcessor
 
 from hf_fastpatch import disable
-from hf_fastpatch.integrations.switching import attach_in_place, attach_to_call
-from hf_fastpatch.integrations.vllm import plugin, seen
+from hf_fastpatch.attach import vllm_plugin as plugin
+from hf_fastpatch.attach.switching import attach_in_place, attach_to_call
+from hf_fastpatch.common.wrapping import rebound
+from hf_fastpatch.integrations.vllm import loading as seen
 from hf_fastpatch.processors.options import keeps_levels
 from hf_fastpatch.processors.text import calling as text
-from hf_fastpatch.rebinding import rebound
 from integrations.test_pillow_png import with_a_failing_checksum
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (60, 90, 4), np.uint8)

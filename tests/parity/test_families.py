@@ -28,7 +28,7 @@ from support import (
 )
 
 from hf_fastpatch import enable, explain, swap_in, unpatchify
-from hf_fastpatch.integrations.switching import attach_in_place
+from hf_fastpatch.attach.switching import attach_in_place
 from hf_fastpatch.processors import compat
 from hf_fastpatch.processors.classes import ours_for
 from hf_fastpatch.processors.families import FAMILIES

@@ -30,12 +30,12 @@ from support import (
 )
 
 from hf_fastpatch import enable, explain, export, swap_in
+from hf_fastpatch.attach.switching import attach_in_place
 from hf_fastpatch.cli import main
-from hf_fastpatch.integrations.switching import attach_in_place
 from hf_fastpatch.processors import compat
 from hf_fastpatch.processors.classes import ours_for
 from hf_fastpatch.processors.families import FAMILIES, family_named
-from hf_fastpatch.processors.guards.conformance import same_result
+from hf_fastpatch.processors.fused.conformance import same_result
 
 pytestmark = pytest.mark.skipif(not INTEGER_BILINEAR, reason="most of them resize with bilinear")
 FOUND = [f"{model}ImageProcessor" for model in ("CLIP", "ViT", "Bit", "Idefics", "Levit", "PI0")]

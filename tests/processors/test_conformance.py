@@ -29,8 +29,8 @@ from support import (
 
 from hf_fastpatch import enable, explain
 from hf_fastpatch.engines.native import engine as native
-from hf_fastpatch.processors import image
-from hf_fastpatch.processors.fusing import outlines
+from hf_fastpatch.processors.fused import patches as outlines
+from hf_fastpatch.processors.inputs import images as image
 
 INPUTS = noise(4, 70, 90, 3)
 torch_classes = pytest.mark.parametrize("cls", [Fast, Video2, Video3])

@@ -28,9 +28,11 @@ from transformers import video_utils
 from transformers.image_utils import SizeDict
 
 import hf_fastpatch
-from hf_fastpatch.processors.steps import normalising, pictures, strides, taken, validating
+from hf_fastpatch.processors.steps import conversion as pictures
+from hf_fastpatch.processors.steps import normalising, strides, validating
+from hf_fastpatch.processors.steps import probes as taken
 from hf_fastpatch.processors.steps.scope import with_fast_steps
-from hf_fastpatch.resize.packing import pack
+from hf_fastpatch.processors.steps.writing import pack
 
 IS_OLD = TRANSFORMERS < (5, 4)
 has_back_ends = pytest.mark.skipif(IS_OLD, reason="the Pillow-based classes share no steps")

@@ -23,9 +23,10 @@ from support.prompts import (
 from transformers import AutoProcessor
 
 from hf_fastpatch import disable, enable, swap_in
-from hf_fastpatch.integrations.switching import attach_in_place
-from hf_fastpatch.processors.text import calling, runs
-from hf_fastpatch.report.once import first_use
+from hf_fastpatch.attach.switching import attach_in_place
+from hf_fastpatch.processors.text import calling
+from hf_fastpatch.processors.text import encoding as runs
+from hf_fastpatch.report.messages import first_use
 
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 CALL = {"text": [f"Hi {IMAGE} there"], "images": [picture(200, 300)], "return_tensors": "pt"}

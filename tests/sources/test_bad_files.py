@@ -26,7 +26,7 @@ from support import (
     upstream,
 )
 
-from hf_fastpatch.processors.inputs.loader import loader_for
+from hf_fastpatch.processors.inputs.images import loader_for
 from hf_fastpatch.sources.images.files import open_image
 
 both = pytest.mark.parametrize("cls", [Fast, Pil])

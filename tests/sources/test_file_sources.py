@@ -29,7 +29,8 @@ from support import (
 from transformers import AutoProcessor
 
 from hf_fastpatch import explain, swap_in
-from hf_fastpatch.sources.images import files, quick_png
+from hf_fastpatch.sources.images import files
+from hf_fastpatch.sources.images import png as quick_png
 
 
 def text(path):

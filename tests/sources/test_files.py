@@ -29,7 +29,7 @@ from support import (
 from transformers import AutoProcessor
 
 from hf_fastpatch import swap_in
-from hf_fastpatch.processors.image import opened
+from hf_fastpatch.processors.inputs.images import opened
 from hf_fastpatch.sources.images.files import FileImage
 
 

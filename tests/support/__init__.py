@@ -19,7 +19,7 @@ from torchvision.transforms.v2.functional._geometry import _do_native_uint8_resi
 
 import hf_fastpatch
 from hf_fastpatch.hub.presets import PRESETS
-from hf_fastpatch.processors.calls import rehearse
+from hf_fastpatch.processors.call import rehearse
 
 ROOT = Path(__file__).parents[2]
 TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])

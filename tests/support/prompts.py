@@ -7,7 +7,7 @@ import tokenizers
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from hf_fastpatch.processors.guards.conformance import same_result
+from hf_fastpatch.processors.fused.conformance import same_result
 from support import noise, picture
 
 MARKERS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]

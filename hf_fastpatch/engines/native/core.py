@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ...report.once import say_once
+from ...report.messages import say_once
 from ..engine import Forced
 
 MISSING: str | None = None  # why the core cannot be used

@@ -14,7 +14,7 @@ from triton.runtime import JITFunction
 from ...plan.pictures import Size
 from ...plan.plans import CPU, Plan, Steps
 from ...plan.taps import integer_taps
-from ..portable.engine import loaded_slabs
+from ..portable import loaded_slabs
 from ..values import ELEMENTS, kernel_values
 from . import kernel
 from .staging import Staging, upload

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ...plan.pictures import Pixels
 from ...plan.plans import CPU
 from ...sources.views import tensor_view, view_of
-from ..portable.writing import as_tensor
+from ..portable import as_tensor
 
 # The host waits for the stream once this much of its pinned memory is queued.
 _MOST_PINNED_BYTES = 256 << 20

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ...engines.threads import checking
-from ...report.once import first_use
+from ...report.messages import first_use
 from ...sources.video.files import as_path, probe_file
 from .fetching import (
     UNCOUNTED,

@@ -18,14 +18,13 @@ import torch
 from PIL import Image
 from torchvision.transforms import InterpolationMode
 
+from ...common.wrapping import Overlay, rebound
+from ...engines.native.pillow_resize import resize_image
 from ...engines.threads import parallel_map
 from ...plan.pictures import Array, Picture, Size, size_of
 from ...plan.plans import Frame
 from ...processors.inputs.messages import tidy_content, tidy_conversations
-from ...rebinding import Overlay, rebound
 from ...report.switches import is_off
-from ...resize.images import resize_image
-from ...resize.levels import levels_engine, resize_to_levels
 from ...sources.arrays import array_frame, as_image
 from ...sources.downloads import LARGEST_IMAGE, FailedDownload, download
 from ...sources.errors import BadImageData, UnreadableImage
@@ -34,6 +33,7 @@ from ...sources.images.modes import given_in_eight_bits
 from ...sources.locations import Location, is_locatable
 from ...sources.video.files import as_path, open_movie
 from ...sources.views import view_of
+from .rounded_float import levels_engine, resize_to_levels
 
 Element = dict[str, Any]
 Fetch = Callable[..., Any]

@@ -14,15 +14,15 @@ from typing import Any
 import torchvision
 from PIL import Image
 
+from ...attach.patching import unpatched
 from ...engines.engine import forced
 from ...report import counting
-from ...report.once import first_use, say_once
+from ...report.messages import first_use, say_once
 from ...report.switches import OFF, is_off
 from ...sources.downloads import LARGEST_VIDEO
 from ...sources.locations import is_locatable, is_url
 from ...sources.video.decoder import no_decoder, torchcodec_decoders
 from ...sources.video.files import as_path, is_video_file, locate_video
-from ..patching import unpatched
 from . import checks, fetching
 from .fetching import UNCOUNTED, Call, Element, Fetch, image_key, tidied
 

@@ -7,12 +7,12 @@ from contextvars import copy_context
 from functools import lru_cache
 from typing import Any
 
-from ...attaching import Step
+from ...attach.patching import cannot_attach
+from ...common.wrapping import Step
 from ...processors import compat
-from ...processors.guards.overrides import is_foreign
 from ...processors.options import keeps_levels
+from ...processors.overrides import is_foreign
 from ...report.switches import is_off
-from ..patching import cannot_attach
 
 
 @lru_cache(maxsize=16)

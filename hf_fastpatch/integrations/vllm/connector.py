@@ -4,9 +4,9 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ...report.once import say_once
+from ...attach.import_hooks import Undo
+from ...report.messages import say_once
 from ...report.switches import is_off
-from ..hooks import Undo
 
 _DEFAULT = "http"
 _OLDEST = 0, 34

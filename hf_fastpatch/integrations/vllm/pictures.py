@@ -5,7 +5,7 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
-from ...attaching import Step
+from ...common.wrapping import Step
 from ...sources.pillow_memory import blocks_of
 
 _OWN = "_loaded_by_hf_fastpatch"

@@ -13,8 +13,7 @@ from transformers import image_utils
 from ...engines.threads import checking
 from ...plan.pictures import Array, Picture, Stored
 from ...plan.plans import CPU, Frame
-from ...report.differences import is_strict, tell_of_difference
-from ...report.once import first_use
+from ...report.messages import first_use, is_strict, tell_of_difference
 from ...sources.arrays import array_frame, plain
 from ...sources.images.files import FileImage
 from ...sources.images.modes import (
@@ -26,9 +25,9 @@ from ...sources.images.modes import (
     white_blend,
 )
 from .. import compat
-from ..calls import Call
-from ..guards.overrides import ClassState
+from ..call import Call
 from ..options import Options
+from ..overrides import ClassState
 
 Blend = NDArray[np.uint8]
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...report.once import say_once
+from ...report.messages import say_once
 
 # OpenAI's types of content, and the keys under which each may hold its file.
 _OPENAI_TYPES = {"image_url": "image", "input_image": "image", "video_url": "video"}

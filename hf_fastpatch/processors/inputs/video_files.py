@@ -17,14 +17,14 @@ from transformers import video_utils
 
 from ...engines.threads import checking
 from ...plan.plans import Frame
-from ...report.once import first_use, say_once
+from ...report.messages import first_use, say_once
 from ...sources.downloads import LARGEST_VIDEO
 from ...sources.locations import Location, is_url
 from ...sources.video.decoder import is_decoder, no_decoder, torchcodec_decoders
 from ...sources.video.files import Movie, as_path, locate_video, open_movie, probe_file
 from ...sources.video.streams import Stream, decoded_frames
 from ..compat import download
-from ..guards.overrides import is_foreign
+from ..overrides import is_foreign
 
 FetchVideos = Callable[..., tuple[Any, Any]]
 Sampler = Callable[..., Any]

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...attaching import Step
+from ...common.wrapping import Step
 from ...plan.pictures import Array
+from .probes import can_run, counted, exact_key, is_on, is_stock, learnt, method_of
 from .strides import Form, form_of, hold, is_large, kind_of, pictures_in, pixels_of
-from .taken import can_run, counted, exact_key, is_on, is_stock, learnt, method_of
 from .writing import Work, Writer, writer_for
 
 Write: TypeAlias = Callable[[list[NDArray[Any]], NDArray[Any]], None]

@@ -8,11 +8,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ...attaching import Step, unpatched
+from ...common.wrapping import Step, rebound, unpatched
 from ...plan.pictures import Array, Size
-from ...rebinding import rebound
+from .probes import can_run, counted, is_on, is_stock, learnt
 from .strides import RESIZED, SIDES, Form, form_of, hold, is_large, kind_of, pictures_in, pixels_of
-from .taken import can_run, counted, is_on, is_stock, learnt
 from .writing import Work, Writer, writer_for
 
 _FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # as `Image.Resampling` numbers them

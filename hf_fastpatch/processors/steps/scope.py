@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torchvision.transforms.v2 import functional
 
-from ...attaching import Result, run_with
+from ...common.wrapping import Result, run_with
+from .probes import Taken, in_progress
 from .resizing import resize_tensor
-from .taken import Taken, in_progress
 
 
 class _ResizeSlot:

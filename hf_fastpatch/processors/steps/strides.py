@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ...plan.pictures import Array
 from ...sources.kept_memory import SMALLEST_POOLED, kept_array
 from ...sources.views import tensor_view
-from .taken import Differs
+from .probes import Differs
 
 # A miniature's sides are different primes, so a stride's factors tell which sides it spans.
 _LEADING, _PICTURE = (2, 5, 7), (3, 23, 29)

@@ -5,8 +5,8 @@ Doing that once for the same keywords repays what we add to the call of a thumbn
 
 from typing import Any
 
-from ...attaching import Step
-from .taken import exact_key, is_on
+from ...common.wrapping import Step
+from .probes import exact_key, is_on
 
 _MOST_REMEMBERED = 256
 _valid: set[object] = set()

@@ -1,7 +1,7 @@
 """The engines, for one step at a time."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,11 +15,10 @@ from ...engines.choice import Choice, choose
 from ...engines.native.axes import byte_resize, in_pass_order
 from ...engines.native.core import core
 from ...engines.native.engine import NativeEngine
-from ...engines.portable.writing import as_tensor
+from ...engines.portable import as_tensor
 from ...engines.threads import parallel_map
 from ...plan.pictures import Pixels, Size, size_of
 from ...plan.plans import CPU, Clip, Frame, Geometry, Layout, Plan
-from ...resize.packing import pack
 from ...sources.arrays import as_image
 from ...sources.views import view_of
 
@@ -96,3 +95,18 @@ def writer_for(work: Work, resizes: bool = False) -> Writer | None:
     if isinstance(choice.engine, NativeEngine) and not choice.engine.variant.torch_resizes:
         return Writer(work, choice.engine)
     return None
+
+
+def pack(blocks: Iterable[NDArray[np.uint8]], out: NDArray[np.uint8]) -> None:
+    """Runs of rows, each (4, rows, width), into the contiguous (row, column, 3) array `out`."""
+    top = 0
+    for block in blocks:
+        pixels = block.transpose(1, 2, 0)
+        height, width, _ = pixels.shape
+        rows = out[top : top + height]
+        # Whole words go three bytes apart, so each covers the spare byte of the one before. That
+        # is ten times as quick as copying bytes. A row's last word would reach beyond it.
+        words = np.ndarray((height, width - 1), np.uint32, rows.data, 0, (3 * width, 3))
+        words[:] = pixels[:, :-1].view(np.uint32)[..., 0]
+        rows[:, -1] = pixels[:, -1, :3]
+        top += height

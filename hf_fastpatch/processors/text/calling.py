@@ -14,17 +14,16 @@ import torch
 from numpy.typing import NDArray
 from transformers import BatchEncoding
 
-from ...attaching import Step
-from ...report.once import first_use, say_once
+from ...common.wrapping import Step
+from ...report.messages import first_use, say_once
 from ...report.switches import is_off
 from ...sources.views import tensor_view
 from .. import compat
-from ..calls import Keywords, is_aside
-from ..guards.conformance import same_result
-from ..guards.overrides import is_foreign, is_ours
-from .encoding import UNDERSTOOD, Expanded, expanded
+from ..call import Keywords, is_aside
+from ..fused.conformance import same_result
+from ..overrides import is_foreign, is_ours
+from .encoding import UNDERSTOOD, Expanded, expanded, shortened
 from .placeholders import Placeholders, placeholders_of
-from .runs import shortened
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast as Tokenizer

@@ -4,11 +4,11 @@ import copy
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...attaching import Step
-from ..calls import Keywords
+from ...common.wrapping import Step
+from ..call import Keywords
 from ..compat import VERSION
-from ..fusing.settings import frozen
-from ..guards.overrides import is_foreign
+from ..fused.settings import frozen
+from ..overrides import is_foreign
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from ..guards.overrides import is_foreign
+from ..overrides import is_foreign
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast as Tokenizer

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from ...report.once import say_once
+from ...report.messages import say_once
 
 _NEARLY_BLACK = 1 << 14
 _SIGNED = 2  # a TIFF's sample format

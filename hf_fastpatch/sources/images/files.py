@@ -13,16 +13,15 @@ from PIL import Image, ImageFile
 
 from ...plan.pictures import SIDEWAYS, Stored, size_of
 from ...plan.plans import Frame
-from ...report.differences import has_told_of_difference, is_strict, tell_of_difference
-from ...report.once import first_use
+from ...report.messages import first_use, has_told_of_difference, is_strict, tell_of_difference
 from ...report.switches import is_off
 from ..arrays import as_image, plain
-from ..contents import why_no_media
 from ..errors import BadImageData, ForbiddenImage, MissingImage, OversizedImage, UnreadableImage
 from ..locations import FetchUrl, is_url, locate
-from ..regular_files import read_regular_file
+from ..paths import read_regular_file, why_no_media
 from ..views import view_of
-from . import depths, headers, jpeg, png, quick_png
+from . import depths, headers, jpeg, png
+from . import png as quick_png
 from .headers import DEEP, PARTIAL_FRAME
 from .modes import hides_colour, on_white, white_blend
 

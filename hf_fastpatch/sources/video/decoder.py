@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from ...report.once import first_use, has_said, say_once
-from ..contents import why_no_media
+from ...report.messages import first_use, has_said, say_once
 from ..locations import Location
-from ..names import utf8_name
+from ..paths import utf8_name, why_no_media
 
 # Each of these releases of torch needs a torchcodec of its own. Later ones take the newest.
 _FITTING = {"2.7": "0.5", "2.8": "0.7", "2.9": "0.9", "2.10": "0.10"}

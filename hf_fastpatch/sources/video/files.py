@@ -14,7 +14,7 @@ from PIL import Image
 from ...plan.pictures import Size
 from ...plan.plans import Frame
 from ..locations import FetchUrl, Location, is_locatable, locate
-from ..names import utf8_name
+from ..paths import utf8_name
 from . import animations
 from .decoder import is_decoder, naming, no_decoder, opened, torchcodec_decoders
 from .streams import Stream, as_numbers, frames_in_turn

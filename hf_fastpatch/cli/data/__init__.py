@@ -1,1 +1,0 @@
-"""Datasets as users keep them, read as conversations."""

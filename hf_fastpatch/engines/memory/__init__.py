@@ -1,1 +1,0 @@
-"""Memory for outputs, which is kept and used again."""

@@ -1,1 +1,0 @@
-"""The portable engine: torch operations only, on any device."""

@@ -1,0 +1,180 @@
+"""Once per class and kind of call, our whole result must equal upstream's on small probes."""
+
+from enum import Enum
+from functools import partial
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ...common.wrapping import run_with
+from ...engines.threads import checking
+from ...engines.values import same_bytes
+from ...plan.pictures import Size
+from ...report.messages import first_use
+from ...sources.arrays import is_array
+from .. import compat
+from ..call import ASIDE, Call, InputKind, Keywords, Part, current
+from ..options import INSTANCE_OPTIONS, Options, leaves
+from ..overrides import Declined
+from .settings import layout_of, token_of
+
+# These choose frames, or say how inputs are to be read; probes bring their own.
+_NOT_PROBED = ("video_metadata", "fps", "num_frames", "input_data_format", "device")
+_SMALL_BUDGETS = {"max_soft_tokens": 70, "min_image_tokens": 4, "max_image_tokens": 9}
+_SMALL_BUDGETS |= {"max_patches": 48, "max_num_patches": 16}
+_OF_NO_KIND = {*_NOT_PROBED, *_SMALL_BUDGETS, *INSTANCE_OPTIONS}
+_OF_NO_KIND |= {"min_pixels", "max_pixels", "rescale_factor"}
+_SIZES = ("size", "crop_size", "pad_size")  # which only the probes of planes keep
+_REMEMBERED_KINDS = 1024
+
+
+def same_result(ours: Any, theirs: Any) -> bool:
+    """Equal in types, in the order of keys, and in every byte."""
+    if type(ours) is not type(theirs):
+        return False
+    if is_array(ours):
+        return same_bytes(torch.as_tensor(ours), torch.as_tensor(theirs))
+    if hasattr(ours, "keys"):
+        return list(ours) == list(theirs) and all(same_result(ours[k], theirs[k]) for k in ours)
+    if isinstance(ours, (list, tuple)):
+        return len(ours) == len(theirs) and all(map(same_result, ours, theirs))
+    return bool(ours == theirs)
+
+
+def _small_budgets(processor: Part, side: int) -> Keywords:
+    """Between the probes' sizes, under each of the names that the families have for a budget."""
+    fewest, most = 9 * side**2, 18 * side**2
+    budgets: Keywords = {"min_pixels": fewest, "max_pixels": most, **_SMALL_BUDGETS}
+    size = getattr(processor, "size", None) or {}
+    if size.get("longest_edge"):
+        budgets["size"] = type(size)(shortest_edge=fewest, longest_edge=most)
+    return budgets
+
+
+def _probes(call: Call, sizes: list[Size], temporal: int, floats: bool) -> list[Any]:
+    """With Pillow images, arrays, and an odd number of frames."""
+    is_video, random = call.state.family.is_video, np.random.default_rng(0)
+    count = (temporal if temporal % 2 == 0 else 2 * temporal) + 1 if is_video else 1
+    small, large = (random.integers(0, 256, (count, *size, 4), np.uint8) for size in sizes)
+    arrays = [
+        pixels[..., :3].astype(np.float32 if floats else np.uint8) for pixels in (small, large)
+    ]
+    pillow = list(arrays[0]) if floats else [Image.fromarray(frame) for frame in arrays[0]]
+    if is_video:
+        return [arrays[0] if floats else pillow, arrays[1]]
+    opaque = floats or not call.setting("do_convert_rgb")
+    return [pillow[0], arrays[1][0], *([] if opaque else [Image.fromarray(small[0])])]
+
+
+def _backwards(metadata: Any, **kwargs: Any) -> Any:
+    return np.arange(metadata.total_num_frames)[::-1].copy()
+
+
+def _for_patches(call: Call) -> tuple[list[Size], Keywords]:
+    """The probes' sizes, and a budget by which one is enlarged and the other shrunk."""
+    described = call.state.family, call.processor, call.kwargs
+    side = layout_of(*described).patch * token_of(*described)[1] * call.state.family.probe_scale
+    side *= -(-5 // side)  # so that no side can be taken for the channels
+    shapes = [(1.3, 1.6), (6.1, 4.4)] if call.setting("do_resize") else [(1, 2), (3, 2)]
+    return [(int(h * side), int(w * side)) for h, w in shapes], _small_budgets(call.processor, side)
+
+
+def _for_planes(call: Call) -> tuple[list[Size], Keywords]:
+    """Without a resize, a probe has to hold the crop."""
+    crop = call.setting("crop_size") if not call.setting("do_resize") else None
+    side = crop if isinstance(crop, int) else max(crop["height"], crop["width"]) if crop else 0
+    sizes, size = [(side + 45, side + 70), (side + 83, side + 52)], call.processor.size or {}
+    # A fixed size may be large, and can shrink where nothing else has to fit it.
+    is_free = not any(call.setting(name) for name in ("do_center_crop", "do_pad"))
+    if is_free and "size" not in call.kwargs and size.get("height"):
+        return sizes, {"size": type(size)(height=64, width=48)}
+    return sizes, {}
+
+
+def _in_order(probe: Any, interleaved: bool | None) -> Any:
+    """A probe whose channels are innermost in memory, or outermost, as the call's input's are."""
+    if interleaved is None:
+        return probe
+    pixels = np.moveaxis(np.array(probe), -1, -3)
+    pixels = pixels if interleaved else pixels.copy()
+    return torch.from_numpy(pixels) if pixels.ndim > 3 else pixels
+
+
+def _interleaves(results: list[Any]) -> bool:
+    """Whether upstream's values have their channels innermost in all of these results."""
+    strides = [torch.as_tensor(values).stride() for values in leaves(results)]
+    first, *others = {stride[-3] < stride[-1] for stride in strides}
+    if not others:
+        return first
+    raise Declined("upstream's strides depend on the images' sizes")
+
+
+def _conforms(call: Call, kind: InputKind) -> bool | None:
+    """Whether upstream interleaves the channels, or None if our result differs from its own."""
+    processor, family = call.processor, call.state.family
+    temporal = layout_of(family, processor, call.kwargs).temporal
+    sizes, budgets = (_for_planes if family.planar else _for_patches)(call)
+    declared = {*(compat.declared_keywords(processor) or call.kwargs), "return_tensors"}
+    kwargs = {k: v for k, v in call.kwargs.items() if k in declared - {*_NOT_PROBED, *budgets}}
+    probe = compat.copy_of(type(processor), **vars(processor), sample_frames=_backwards)
+    for name, value in {**budgets, **dict.fromkeys((*_NOT_PROBED, *INSTANCE_OPTIONS))}.items():
+        if getattr(probe, name, None) is not None:
+            vars(probe)[name] = value
+    if not family.is_video:
+        del probe.sample_frames
+
+    def by_upstream(inputs: list[Any]) -> Any:
+        return run_with(current, ASIDE, partial(call.upstream, probe, inputs, *call.args, **kwargs))
+
+    try:
+        theirs = by_upstream(inputs := _probes(call, sizes, temporal, kind.floats))
+    except (RuntimeError, ValueError):  # it stacks its pictures, and does not pad them
+        theirs = by_upstream(inputs := _probes(call, sizes[:1] * 2, temporal, kind.floats))
+    for _ in range(1 if family.is_video else 2):  # an image's second call remembers its settings
+        ours = Call(probe, call.state, call.medium, Options(), kwargs, call.upstream, call.args)
+        ours.is_probe, ours.inputs = True, call.medium.gather(ours, inputs)
+        result = run_with(current, ours, partial(call.medium.attempt, ours))
+        if ours.job is None or not same_result(result, theirs):
+            return None
+    results = [theirs]
+    if kind.interleaved is not None:  # stacking and padding can each change the strides
+        first, second = (_in_order(item, kind.interleaved) for item in inputs[:2])
+        results = [by_upstream(batch) for batch in ([first], [first, first], [first, second])]
+    return family.planar and _interleaves([result[family.values_key] for result in results])
+
+
+def _verdict(call: Call, kind: InputKind) -> str | bool:
+    try:
+        with first_use, checking():
+            verdict = _conforms(call, kind)
+    except Declined as declined:
+        return declined.reason
+    except Exception as error:
+        return f"the conformance check stopped with {error!r}"
+    differs = "our result for a small probe differs from that of this transformers"
+    return differs if verdict is None else verdict
+
+
+def check(call: Call, input_kind: InputKind) -> bool:
+    """Any number or switch may change the way through upstream's code, and so makes a new kind."""
+    kind = (
+        input_kind,
+        torch.get_default_dtype(),
+        call.state.family.planar and repr([call.setting(name) for name in _SIZES]),
+        *[
+            (name, type(value), value)
+            for name, value in (*vars(call.processor).items(), *call.kwargs.items())
+            if name not in _OF_NO_KIND and (value is None or isinstance(value, (Number, str, Enum)))
+        ],
+    )
+    verdicts = call.state.verdicts
+    if (verdict := verdicts.get(kind)) is None:
+        if len(verdicts) >= _REMEMBERED_KINDS:
+            verdicts.clear()
+        verdict = verdicts[kind] = _verdict(call, input_kind)
+    if isinstance(verdict, str):
+        raise Declined(verdict, surprising="strides" not in verdict)
+    return verdict

@@ -1,0 +1,120 @@
+"""A job, and the checks that every kind of job makes of its frames."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...engines.choice import Choice
+from ...engines.running import run
+from ...plan.plans import CPU, MAX_OUTPUT_VALUES, Clip, Frame, Layout, Plan
+from ...report.messages import has_said, say_once
+from ..call import Call, InputKind
+from ..options import checked_out
+from ..overrides import Declined
+from .settings import Settings
+
+
+@dataclass(slots=True)
+class Job:
+    """A plan, and what makes its output into upstream's whole result."""
+
+    plan: Plan
+    settings: Settings
+    choice: Choice
+    shape: tuple[int, ...]  # of the pixel values
+    around: Callable[[torch.Tensor, bool], Any]  # the result, given those and `interleaves`
+    input_kind: InputKind
+    was_too_short: bool = False  # upstream would refuse each video for having so few frames
+    interleaves: bool = False  # upstream's planes have their channels innermost in memory
+
+    @property
+    def pictures(self) -> int:
+        return sum([len(clip.frames) for clip in self.plan.clips])
+
+    def result(self, out: Any = None) -> Any:
+        plan, shape = self.plan, self.shape
+        if out is None:
+            values = run(plan, self.choice)
+            # Detached, a view is a tensor in its own right, as upstream's is.
+            values = values if len(shape) == 2 else values.view(shape).detach()
+            return self.around(values, self.interleaves)
+        out = checked_out(out, shape, plan.output_dtype, plan.device)
+        torch.autograd.graph.increment_version(out)  # a graph that saved it must find out
+        run(plan, self.choice, out.view(plan.shape))
+        return self.around(out, False)
+
+    def without_values(self) -> Any:
+        """The pixel values are all one zero, and so take no memory."""
+        zero = torch.zeros((), dtype=self.plan.output_dtype, device=CPU)
+        return self.around(zero.expand(self.shape), False)
+
+
+def describe(frame: Frame) -> str:
+    return f"{frame.name} is {frame.size[0]}x{frame.size[1]} (height x width)"
+
+
+def check_sizes(frames: Sequence[Frame]) -> None:
+    first = frames[0]
+    for frame in frames:
+        if frame.size != first.size:
+            raise ValueError(
+                f"{describe(frame)}, but {describe(first)}; give a video's frames one size"
+            )
+
+
+def check_total(call: Call, clips: Sequence[Clip], layout: Layout) -> None:
+    values = [clip.rows(layout) * layout.columns for clip in clips]
+    # A rehearsal makes no output, and so only a picture that is too large by itself stops it.
+    if (max if call.plans_only else sum)(values) > MAX_OUTPUT_VALUES:
+        largest = clips[values.index(max(values))]
+        height, width = largest.geometry.canvas
+        raise ValueError(
+            f"the output would hold {sum(values):,} values, and the limit is "
+            f"{MAX_OUTPUT_VALUES:,}: {largest.frames[0].name} would become {height}x{width}. "
+            "Lower min_pixels or max_pixels, or split the batch."
+        )
+
+
+def _warn_if_already_scaled(frame: Frame) -> None:
+    # Looking at pixels on a GPU would make the host wait.
+    if not frame.dtype.is_floating_point or frame.device != CPU or has_said("rescaling"):
+        return
+    pixels: Any = frame.load()
+    if not hasattr(pixels, "shape"):
+        return
+    sample = pixels[:, :: frame.size[0] // 16 + 1, :: frame.size[1] // 16 + 1]
+    if 0 < sample.max() <= 1:
+        say_once(
+            f"{frame.name} looks like floats in 0..1, and it is being rescaled again, as upstream "
+            "does. Pass do_rescale=False if its values are already scaled.",
+            topic="rescaling",
+        )
+
+
+def check_frames(call: Call, videos: Sequence[Sequence[Frame]], settings: Settings) -> None:
+    first = videos[0][0]
+    if settings.steps.scale is not None and not call.plans_only:
+        _warn_if_already_scaled(first)
+    for frames in videos:
+        for frame in frames:
+            if frame.channels != 3:
+                raise Declined("the pictures do not have three channels")
+            if frame.requires_grad:
+                raise Declined("the input requires gradients")
+            if frame.dtype != first.dtype:
+                raise Declined("the batch mixes dtypes, which upstream promotes")
+            if settings.device is None and frame.device != first.device:
+                raise Declined("the batch mixes devices")
+    if settings.steps.library == "pillow" and first.dtype != torch.uint8:
+        raise Declined("Pillow resizes only uint8")
+
+
+def device_of(settings: Settings, first: Frame) -> torch.device:
+    if settings.device is None:
+        return first.device
+    device = torch.device(settings.device)
+    if device.type == "cpu":
+        return CPU
+    return device if device.index is not None else torch.empty(0, device=device).device

@@ -1,1 +1,0 @@
-"""From a call's settings and frames to a job for the engines."""

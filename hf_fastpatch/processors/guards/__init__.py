@@ -1,1 +1,0 @@
-"""What decides that upstream's own code has to run."""

@@ -1,0 +1,300 @@
+"""Sorts whatever a user passes as videos into a flat batch, without copying any pixels."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import video_utils
+
+from ...common.wrapping import Step
+from ...engines.portable import as_tensor
+from ...plan.pictures import Array
+from ...plan.plans import MAX_FRAMES, Frame
+from ...report.messages import is_strict, say_once, tell_of_difference
+from ...sources.arrays import is_array, plain
+from ...sources.locations import is_locatable, locate
+from ...sources.video import animations
+from ...sources.video.decoder import is_decoder
+from ...sources.video.files import as_path, locate_video
+from ...sources.video.streams import as_numbers
+from .. import compat
+from ..call import Call, Keywords, Medium, Part, call_on
+from ..fused import conformance
+from ..fused.planning import plan_job
+from ..fused.settings import resolve
+from ..overrides import Refused, is_foreign
+from ..steps.conversion import prepare_videos
+from . import images
+from .frames import Reading, read_frame, with_divisor
+from .messages import listed
+from .video_files import Sampler, download_video, is_left_to, read_video
+
+# In chat messages, lists stand for the batch, a conversation, and then one video's frames.
+_DEPTH_OF_FRAME_FILES = 2
+
+
+class FrameFiles(list[Any]):
+    """A video whose frames were given as files."""
+
+
+class Unstacked(list[Any]):
+    """The frames of one array."""
+
+    def __init__(self, whole: Array) -> None:
+        super().__init__(whole)
+        self.whole = whole
+
+
+class Batch(list[str]):
+    """Videos that are sorted already. A full processor sees only names, which it counts."""
+
+    def __init__(self, videos: list[Any]) -> None:
+        # An Omni processor also opens the files, for their sound.
+        super().__init__(str(v) if isinstance(v, (str, os.PathLike)) else "video" for v in videos)
+        self.videos = videos
+
+
+def _is_animation(value: Any) -> bool:
+    return animations.is_animation(value) and not is_strict()
+
+
+def _is_frame(value: Any) -> bool:
+    return isinstance(value, Image.Image) or (is_array(value) and value.ndim <= 3)
+
+
+def _sorted(value: Any, depth: int, open_frame: Callable[[Any], Any]) -> list[Any]:
+    if is_array(value := listed(value)) and value.ndim == 4:
+        if len(value) == 0:
+            raise ValueError(f"a video of shape {tuple(value.shape)} has no frames")
+        return [Unstacked(value)]
+    if _is_animation(value):
+        tell_of_difference(animations.name_of(value), ["several frames"], "transformers")
+        return [value]
+    if _is_frame(value):
+        return [[value]]
+    if is_decoder(value):
+        return [value]
+    if is_locatable(value):
+        # A stream may be readable only once.
+        return [locate(value, download_video).content if hasattr(value, "read") else value]
+    if not (isinstance(value, (list, tuple)) or is_array(value)):
+        raise ValueError(f"videos holds a {type(value).__name__}; give frames, arrays or files")
+    items = list(value)
+    frames = sum(map(_is_frame, items))
+    # Iterating over an animation gives one object again and again, which is not several videos.
+    apart = all(map(_is_animation, items)) and len(set(map(id, items))) == len(items)
+    if items and frames == len(items) and not apart:
+        return [items]
+    files = sum(map(is_locatable, items))
+    if files and frames + files == len(items) and (frames or depth >= _DEPTH_OF_FRAME_FILES):
+        return [FrameFiles(open_frame(item) if is_locatable(item) else item for item in items)]
+    return [video for item in items for video in _sorted(item, depth + 1, open_frame)]
+
+
+def batch_videos(videos: Any, open_frame: Callable[[Any], Any]) -> list[Any]:
+    """Each video as a list of frames, or as the video file that it was given as."""
+    if isinstance(videos, Batch):
+        return videos.videos
+    if not (batch := _sorted(videos, 0, open_frame)):
+        raise ValueError("videos is an empty list; give at least one, or pass videos=None")
+    return batch
+
+
+if TYPE_CHECKING:
+    from transformers import BatchFeature
+
+
+class _Clips(list[list[Frame]]):
+    """Each video's sampled frames, on their way through upstream's `preprocess`."""
+
+    preparation: Keywords
+
+
+def batched(processor: Part, videos: Any) -> list[Any]:
+    def open_frame(source: Any) -> Any:
+        is_theirs = isinstance(source, str) and is_foreign(processor.fetch_images)
+        return processor.fetch_images(source) if is_theirs else images.opened(processor, source)
+
+    return batch_videos(videos, open_frame)
+
+
+def _is_channels_last_tensor(video: object) -> bool:
+    whole = video.whole if isinstance(video, Unstacked) else None
+    return isinstance(whole, torch.Tensor) and whole.shape[3] == 3 and whole.shape[1] > 4
+
+
+def _gather(call: Call, inputs: Any) -> list[Any]:
+    videos = batched(call.processor, inputs)
+    if compat.VERSION < (5, 0) and any(map(_is_channels_last_tensor, videos)):
+        say_once(
+            "transformers 4.57 takes the rows of a channels-last video tensor for its channels. "
+            "We read it as 5.x does, and so the result differs."
+        )
+    # Without a count or a frame rate to go by, sampling would drop most of the files.
+    guided = call.kwargs.get("num_frames") or call.kwargs.get("video_metadata")
+    for index, video in enumerate(
+        videos if call.setting("do_sample_frames") and not guided else ()
+    ):
+        if isinstance(video, FrameFiles):
+            raise ValueError(
+                f"video {index} is {len(video)} frame files, which have no frame rate to sample "
+                "by. Pass do_sample_frames=False to use them all, or give num_frames or "
+                "video_metadata."
+            )
+    return videos
+
+
+def _stacked(frames: list[Frame]) -> torch.Tensor:
+    return torch.stack([as_tensor(plain(f.load()), f.device)[: f.channels] for f in frames])
+
+
+def sample(upstream: Step, processor: Part, /, videos: Any, *args: Any, **kwargs: Any) -> Any:
+    """In the place of `_decode_and_sample_videos`."""
+    if (call := call_on(processor)) is None:
+        return upstream(processor, videos, *args, **kwargs)
+    call.resolved()
+    if call.declined and not (call.inputs and videos is call.inputs):
+        return upstream(processor, videos, *args, **kwargs)
+    clips, metadata = sampled(call, videos, kwargs["video_metadata"], kwargs["sample_indices_fn"])
+    return [*map(_stacked, clips)] if call.declined else _Clips(clips), metadata
+
+
+def prepare(upstream: Step, processor: Part, /, videos: Any, *args: Any, **kwargs: Any) -> Any:
+    """In the place of `_prepare_input_videos`. The kernel converts frames as it reads them."""
+    if isinstance(videos, _Clips):
+        videos.preparation = kwargs
+        return videos
+    if (call := call_on(processor)) and call.inputs and isinstance(videos[0], torch.Tensor):
+        kwargs["input_data_format"] = "channels_first"  # as we have stacked them
+    return prepare_videos(upstream, processor, videos, *args, **kwargs)
+
+
+def fuse(upstream: Step, processor: Part, /, videos: Any, *args: Any, **arguments: Any) -> Any:
+    """In the place of `_preprocess`, which is given resolved settings."""
+    if not isinstance(videos, _Clips) or (call := call_on(processor)) is None:
+        return upstream(processor, videos, *args, **arguments)
+    job = plan_job(call, resolve(call, arguments, videos.preparation), videos)
+    all_files = not any(isinstance(video, list) for video in call.inputs)
+    if all_files and len(videos) > 1 and job.was_too_short:
+        raise ValueError(
+            f"{videos[0][0].name.rpartition(',')[0]} and the other files hold one frame each; "
+            "if they are the frames of one video, nest them three deep: "
+            "videos=[[[first, second, ...]]]"
+        )
+    return call.finish(job)
+
+
+def _for_upstream(call: Call, videos: list[Any], scope: ExitStack) -> tuple[list[Any], Keywords]:
+    """Paths alone, or arrays alone. `sample` reads whatever upstream has no form for."""
+    fetch, reading = call.processor.fetch_videos, Reading.of(call)
+
+    def as_array(index: int, video: list[Any]) -> Any:
+        whole = video.whole if isinstance(video, Unstacked) else None
+        is_plain = isinstance(whole, torch.Tensor) and whole.shape[1] == 3
+        if is_plain and reading.data_format != "channels_last" and not call.options.input_divisor:
+            return whole
+        return _stacked(frames_of(index, video, reading))
+
+    if all(isinstance(video, list) for video in videos):
+        return [as_array(*numbered) for numbered in enumerate(videos)], call.kwargs
+    paths = []
+    for video in videos:
+        if is_left_to(fetch, video):
+            paths.append(video)
+        elif isinstance(video, list) or not (file := locate_video(video, download_video)):
+            return videos, call.kwargs
+        else:
+            paths.append(scope.enter_context(as_path(file)))
+    return videos if call.options.input_divisor else paths, call.kwargs
+
+
+VIDEOS = Medium(_gather, Call.resolve, _for_upstream, conformance.check)
+
+
+def preprocess(upstream: Step, processor: Part, /, videos: Any, **kwargs: Any) -> "BatchFeature":
+    from ..dispatch import enter
+
+    return enter(VIDEOS, upstream, processor, videos, (), kwargs)
+
+
+STEPS: dict[str, Step] = {
+    "preprocess": preprocess,
+    "_decode_and_sample_videos": sample,
+    "_prepare_input_videos": prepare,
+    "_preprocess": fuse,
+}
+
+
+def frames_of(index: int, video: list[Any], reading: Reading) -> list[Frame]:
+    return [read_frame(f"video {index}, frame {i}", f, reading) for i, f in enumerate(video)]
+
+
+def _stand_in(video: object, frames: list[Frame] | None) -> object:
+    """What upstream would take a video's default metadata from. Of files it knows no size."""
+    if frames is None:
+        return [""]
+    if isinstance(video, FrameFiles):
+        return [""] * len(frames)
+    return np.broadcast_to(np.uint8(0), (len(frames), 3, *frames[0].size))
+
+
+def _check_count(count: object) -> None:
+    if isinstance(count, (int, float)) and count > MAX_FRAMES:
+        raise ValueError(
+            f"{count:,} frames of one video are past the output's limit of {MAX_FRAMES:,}; "
+            "lower num_frames or fps"
+        )
+
+
+def _within_limit(call: Call, sampler: Sampler) -> Sampler:
+    _check_count(call.setting("num_frames"))
+
+    def sample(**arguments: Any) -> Any:
+        _check_count(len(indices := sampler(**arguments)))
+        return indices
+
+    return sample
+
+
+def _chosen(index: int, frames: list[Frame], metadata: "video_utils.VideoMetadata") -> list[Frame]:
+    try:
+        return [frames[int(number)] for number in as_numbers(metadata.frames_indices)]
+    except IndexError:
+        raise IndexError(
+            f"video {index} has {len(frames)} frames, and its metadata says "
+            f"{metadata.total_num_frames}. If they are sampled already, pass "
+            "do_sample_frames=False."
+        ) from None
+
+
+def sampled(
+    call: Call, videos: list[Any], given_metadata: object, sampler: Sampler | None
+) -> tuple[list[list[Frame]], Any]:
+    """Each video's chosen frames, and the metadata."""
+    sampler = sampler and _within_limit(call, sampler)
+    reading = Reading.of(call, sum(len(v) for v in videos if isinstance(v, FrameFiles)))
+    whole = [
+        frames_of(i, v, reading) if isinstance(v, list) else None for i, v in enumerate(videos)
+    ]
+    stand_ins = list(map(_stand_in, videos, whole))
+    metadata, clips = list(video_utils.make_batched_metadata(stand_ins, given_metadata)), []
+    for index, frames in enumerate(whole):
+        if frames is None:
+            frames, metadata[index] = read_video(
+                call.processor.fetch_videos, videos[index], sampler, is_alone=len(videos) == 1
+            )
+            frames = [with_divisor(frame, call.options) for frame in frames]
+        elif sampler:
+            metadata[index].frames_indices = sampler(metadata=metadata[index])
+            frames = _chosen(index, frames, metadata[index])
+        if not frames:
+            raise Refused(
+                f"video {index} is so short that no frame of it was sampled; pass "
+                "do_sample_frames=False to use every frame"
+            )
+        clips.append(frames)
+    return clips, metadata if any(whole) else tuple(metadata)

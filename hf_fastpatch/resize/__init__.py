@@ -1,1 +1,0 @@
-"""Resizing one picture, with no plan, in each library's arithmetic."""
