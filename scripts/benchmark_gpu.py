@@ -14,7 +14,7 @@ from PIL import Image
 from workloads import WORKLOADS
 
 import hf_fastpatch
-from hf_fastpatch.engines.values import same_bytes
+from hf_fastpatch.common.equality import identical
 
 # A workload's name, and whether its input is on the device already.
 CASES = [("alpamayo-tensor", True), ("ragged", True), ("clip", True), ("alpamayo-pil", False)]
@@ -75,8 +75,8 @@ def measure(name: str, resident: bool, device: torch.device, turns: int, bandwid
     on_cpu = upstream(workload.inputs(), **workload.kwargs)[cls._family.values_key]
     exact = {
         "upstream": True,
-        "ours": same_bytes(outputs["ours"], outputs["upstream"]),
-        "ours, cpu_exact": same_bytes(outputs["ours, cpu_exact"], on_cpu),
+        "ours": identical(outputs["ours"], outputs["upstream"]),
+        "ours, cpu_exact": identical(outputs["ours, cpu_exact"], on_cpu),
     }
     peaks = {label: peak_bytes(partial(call, inputs), device) for label, call in calls.items()}
     moved = on_cpu.nbytes + sum(to_device(item, device).nbytes for item in inputs)

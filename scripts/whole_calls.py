@@ -16,7 +16,7 @@ from PIL import Image
 from transformers import AutoProcessor
 
 import hf_fastpatch
-from hf_fastpatch.processors.fused.conformance import same_result
+from hf_fastpatch.common.equality import identical
 
 ONE_MEGAPIXEL = {"size": {"shortest_edge": 65536, "longest_edge": 1003520}}
 ALPAMAYO = {"size": {"shortest_edge": 163840, "longest_edge": 196608}}
@@ -175,5 +175,5 @@ def measure_whole_call(name: str, folder: Path, turns: int) -> dict[str, Any]:
         label: {key: round(1e3 * statistics.median(t[key] for t in taken), 2) for key in taken[0]}
         for label, taken in times.items()
     }
-    rows["ours"]["exact"] = same_result(results["ours"], results["upstream"])
+    rows["ours"]["exact"] = identical(results["ours"], results["upstream"])
     return {"group": "calls", "rows": rows}

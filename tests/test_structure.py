@@ -1,50 +1,59 @@
-"""Each room of the package imports only those before it."""
+"""Each package imports only those before it, no files form a cycle, and classes have own names."""
 
 import ast
+from collections import Counter
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
-import pytest
 from support import ROOT
 
-ROOMS = [
-    "",
-    "report",
-    "plan",
-    "sources",
-    "engines",
-    "resize",
-    "processors",
-    "integrations",
-    "hub",
-    "cli",
-]
-MODULES = [
-    path.relative_to(ROOT)
-    for path in sorted((ROOT / "hf_fastpatch").rglob("*.py"))
-    if path.parent.name != "hf_fastpatch" or not path.name.startswith("__")
-]
+PACKAGES = ["report", "common", "plan", "sources", "engines", "bundle", "processors"]
+PACKAGES += ["integrations", "attach", "lengths", "hub", "tools", "cli"]
+TREES = {
+    path.relative_to(ROOT): ast.parse(path.read_text("utf-8"))
+    for path in sorted((ROOT / "hf_fastpatch").glob("*/**/*.py"))
+}
 
 
-def room(parts):
-    return ROOMS.index(parts[1]) if len(parts) > 1 and parts[1] in ROOMS else 0
+def name_of(path):
+    return ".".join(path.with_suffix("").parts).removesuffix(".__init__")
 
 
 def imports(path):
-    for node in ast.walk(ast.parse((ROOT / path).read_text("utf-8"))):
+    """Those within functions and those for the type checker count too."""
+    for node in ast.walk(TREES[path]):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            module = resolve_name(
-                "." * node.level + (node.module or ""), ".".join(path.parent.parts)
-            )
-            yield from ([*module.split("."), alias.name] for alias in node.names)
+            package = ".".join(path.parent.parts)
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names:
+                yield name if (name := f"{module}.{alias.name}") in MODULES else module
 
 
-@pytest.mark.parametrize("path", MODULES, ids=str)
-def test_imports_go_one_way(path):
-    for parts in imports(path):
-        # A processor's own methods save it, so publishing is the one thing that they reach for.
-        if parts[0] == "hf_fastpatch" and parts[1:3] != ["hub", "publishing"]:
-            assert room(parts) <= room(path.parts), parts
-        if parts[0] == "transformers":
-            assert room(path.parts) >= ROOMS.index("processors"), parts
+MODULES = set(map(name_of, TREES))
+GRAPH = {name_of(path): set(imports(path)) for path in TREES}
+
+
+def rank(module):
+    return PACKAGES.index(module.split(".")[1])
+
+
+def test_packages_import_only_those_before_them():
+    edges = [(module, other) for module in GRAPH for other in GRAPH[module] & MODULES]
+    assert edges and not [edge for edge in edges if rank(edge[1]) > rank(edge[0])]
+
+
+def test_the_lower_packages_do_not_import_transformers():
+    users = [m for m in GRAPH if any(name.split(".")[0] == "transformers" for name in GRAPH[m])]
+    assert min(map(rank, users)) >= PACKAGES.index("bundle")
+
+
+def test_no_files_import_each_other_in_a_cycle():
+    TopologicalSorter(GRAPH).prepare()  # raises an error that lists the cycle
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for tree in TREES.values() for node in ast.walk(tree))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]

@@ -20,7 +20,7 @@ def _inherit(switches: list[str]) -> _Inheritance:
     return _Inheritance()
 
 
-def bequeath(process: ModuleType) -> Undo:
+def propagate_to_children(process: ModuleType) -> Undo:
     """A new process is given a copy of its parent's `_config`, which it reads before its target."""
     config = process.current_process()._config
     config["hf_fastpatch"] = _Inheritance()

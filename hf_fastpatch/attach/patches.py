@@ -2,7 +2,7 @@
 
 from ..integrations.vllm.connector import register_connector
 from ..processors.families import FAMILIES
-from .children import bequeath
+from .children import propagate_to_children
 from .patching import Patch
 from .registration import register_our_names
 
@@ -109,7 +109,7 @@ PATCHES = (
     Patch(VLLM, "vllm.multimodal.processing.context", ("InputProcessingContext.call_hf_processor",), "integrations.vllm.calling:call_processor", "Borrows one pooled tokenizer for the whole call, and keeps `output_dtype` from widening uint8"),
 
     # datasets starts its workers with the second.
-    *(Patch(PROCESSORS, f"{package}.process", ("current_process()._config",), bequeath, "Switches a spawned worker on") for package in ("multiprocessing", "multiprocess")),
+    *(Patch(PROCESSORS, f"{package}.process", ("current_process()._config",), propagate_to_children, "Switches a spawned worker on") for package in ("multiprocessing", "multiprocess")),
     # engines/memory/shared.py sets this, when a DataLoader's worker first makes an output.
     Patch("a DataLoader's worker", "multiprocessing.reduction", ("ForkingPickler",), None, "A reducer for torch's storages sends our outputs without a copy"),
 )

@@ -7,10 +7,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..common.wrapping import ORIGINALS, Step, why_too_old
+from ..common.probes import first_use
+from ..common.wrapping import ORIGINALS, Function, why_too_old
 from ..common.wrapping import unpatched as unpatched
 from ..integrations.vllm.connector import tell_if_too_old
-from ..report.messages import first_use, say_once
+from ..report.messages import say_once
 from .import_hooks import Undo, when_imported
 
 
@@ -30,14 +31,14 @@ def cannot_attach(what: str, error: Exception) -> None:
     say_once(message, topic="attaching")
 
 
-def _plain_call(original: Step, *args: Any, **kwargs: Any) -> Any:
+def _plain_call(original: Function, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
 class _Wrapper:
     """It is made once for a function, so that switching off and on changes no class for long."""
 
-    def __init__(self, original: Step, step: str) -> None:
+    def __init__(self, original: Function, step: str) -> None:
         self.places = 0  # at 0 it does nothing, for those who have kept or wrapped it
         self._name, self._step = step, self._first_call
 
@@ -50,7 +51,7 @@ class _Wrapper:
         self.function, self.classmethod = patched, classmethod(patched)
         ORIGINALS[patched] = original
 
-    def _first_call(self, original: Step, /, *args: Any, **kwargs: Any) -> Any:
+    def _first_call(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         module, _, name = self._name.partition(":")
         try:
             with first_use:

@@ -9,7 +9,7 @@ from functools import cache, wraps
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..common.wrapping import Step, unpatched
+from ..common.wrapping import Function, unpatched
 from ..processors import compat, full, saving
 from ..processors.call import is_attached
 from ..processors.classes import FastPatchMixin, import_name, ours_for
@@ -29,7 +29,7 @@ def needs_upstreams_type() -> bool:
     return "sglang" in sys.modules
 
 
-def _register(_: Step, processor: "ProcessorMixin", auto_class: object = None) -> None:
+def _register(_: Function, processor: "ProcessorMixin", auto_class: object = None) -> None:
     """The full processor is upstream's own, so its parts are what there is to publish."""
     for part in filter(saving.covers, full.parts_of(processor)):
         saving.register(part)
@@ -41,12 +41,12 @@ def _own_attributes(processor: "ProcessorMixin") -> dict[str, object]:
     return {k: v for k, v in attributes if not (isinstance(v, MethodType) and v.__func__ in ours)}
 
 
-def _to_dict(upstream: Step, processor: "ProcessorMixin", *args: Any, **kwargs: Any) -> Any:
+def _to_dict(upstream: Function, processor: "ProcessorMixin", *args: Any, **kwargs: Any) -> Any:
     """Upstream deep-copies the attributes, and through our methods would copy the tokenizer."""
     return upstream(compat.copy_of(type(processor), **_own_attributes(processor)), *args, **kwargs)
 
 
-def _reduce(_: Step, processor: "ProcessorMixin", protocol: int) -> tuple[object, ...]:
+def _reduce(_: Function, processor: "ProcessorMixin", protocol: int) -> tuple[object, ...]:
     return _connected_blank, (type(processor),), _own_attributes(processor)
 
 
@@ -55,15 +55,17 @@ def _connected_blank(cls: type) -> "ProcessorMixin":
     return processor
 
 
-def merge_kwargs(upstream: Step, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any) -> Any:
+def merge_kwargs(
+    upstream: Function, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any
+) -> Any:
     """Each model's `__call__` comes here. Our step before that cannot be set on an instance."""
     attach_to_call(type(processor))
     return full.merge_kwargs(upstream, processor, *args, **kwargs)
 
 
 @cache
-def _methods(cls: Any) -> dict[str, Step]:
-    def before(name: str, step: Step) -> Step:
+def _methods(cls: Any) -> dict[str, Function]:
+    def before(name: str, step: Function) -> Function:
         @wraps(getattr(cls, name))
         def method(*args: Any, **kwargs: Any) -> Any:
             inherited = getattr(cls, name)
@@ -73,7 +75,7 @@ def _methods(cls: Any) -> dict[str, Step]:
 
         return method
 
-    steps: dict[str, Step] = {**full.STEPS, "_merge_kwargs": merge_kwargs, "to_dict": _to_dict}
+    steps: dict[str, Function] = {**full.STEPS, "_merge_kwargs": merge_kwargs, "to_dict": _to_dict}
     steps["__reduce_ex__"] = _reduce
     if cls.__module__.startswith("transformers."):  # anyone else's class publishes itself
         steps["register_for_auto_class"] = _register
@@ -85,7 +87,7 @@ def _connect(processor: "ProcessorMixin") -> None:
         vars(processor).setdefault(name, MethodType(method, processor))
 
 
-def from_dict(upstream: Step, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def from_dict(upstream: Function, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     """Every way of loading an image or video processor ends here."""
     if (state := state_of(cls)) is None:
         return upstream(cls, *args, **kwargs)
@@ -103,7 +105,9 @@ def from_dict(upstream: Step, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def full_init(upstream: Step, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any) -> None:
+def full_init(
+    upstream: Function, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any
+) -> None:
     upstream(processor, *args, **kwargs)
     parts = full.parts_of(processor)
     if any(state_of(type(part)) for part in parts):

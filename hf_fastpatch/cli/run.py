@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ..engines.threads import parallel_map
 from ..hub.checkpoints import Checkpoint, differing_settings, settings_of
 from ..integrations import workers
-from ..report.messages import is_strict
+from ..report.switches import is_strict
 from ..sources.search import Found, Search, with_ending
 from ..tools import results, unnormalised
 from .common import checkpoint_from, complain, made_by, say

@@ -22,7 +22,7 @@ from ..lengths.rows import extra, is_data, row_count
 from ..lengths.shards import Sample, Shard, shards_of
 from ..lengths.summary import summary
 from ..processors.full import parts_of
-from ..report.messages import is_strict
+from ..report.switches import is_strict
 from ..sources.search import Search
 from .common import complain, full_processor_from, made_by, say
 

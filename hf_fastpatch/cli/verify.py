@@ -14,13 +14,13 @@ import transformers
 from tqdm import tqdm
 
 from ..attach.switching import disable
+from ..common.equality import identical
 from ..engines.engine import forced
 from ..hub.checkpoints import Checkpoint, upstream_twin
 from ..lengths.layouts import layout_from
 from ..lengths.rows import is_data
 from ..lengths.shards import Shard, data_files_in
 from ..processors.explain import explain
-from ..processors.fused.conformance import same_result
 from ..sources.search import Search
 from ..tools.unnormalised import as_mapping
 from ..tools.verdicts import (
@@ -68,7 +68,7 @@ def _verify_generated(ours: Any) -> int:
     count, _, height, width = _GENERATED
     shape = list(as_mapping(actual)["pixel_values"].shape)
     say(f"A batch of {count} generated {height}x{width} frames becomes {shape}")
-    if not same_result(actual, tally.expected(ours, frames)):
+    if not identical(actual, tally.expected(ours, frames)):
         say(": ".join(MISMATCH))
         return 1
     del actual

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from ..common.probes import first_use
 from ..plan.plans import CPU, Layout, Plan
 from ..plan.taps import RADIUS
-from ..report.messages import first_use, say_once
+from ..report.messages import say_once
 from .engine import Arithmetic, Engine, Forced, forced
 from .native import core
 from .native.engine import NativeEngine
@@ -61,8 +62,8 @@ def _beyond_kernels(arithmetic: Arithmetic) -> str | None:
         return f"the kernels read uint8 and float32, not {arithmetic.input_dtype}"
     if arithmetic.output_dtype not in ELEMENTS:
         return f"the kernels do not write {arithmetic.output_dtype}"
-    if arithmetic.resizes and arithmetic.steps.filter not in RADIUS:
-        return f"the kernels have no {arithmetic.steps.filter} filter"
+    if arithmetic.resizes and arithmetic.ops.filter not in RADIUS:
+        return f"the kernels have no {arithmetic.ops.filter} filter"
     return None
 
 
@@ -72,13 +73,13 @@ def _choose_on_cpu(arithmetic: Arithmetic, wanted: Forced, layout: Layout | None
         return _portable(_FORCED_PORTABLE if wanted.engine == "portable" else core.MISSING)
     if beyond := _beyond_kernels(arithmetic):
         return _portable(beyond)
-    steps, checked = arithmetic.steps, layout if layout and layout.planar else SMALL_LAYOUT
-    for variant in candidates(steps.library, steps.filter, arithmetic.input_dtype == torch.float32):
+    ops, checked = arithmetic.ops, layout if layout and layout.planar else SMALL_LAYOUT
+    for variant in candidates(ops.library, ops.filter, arithmetic.input_dtype == torch.float32):
         engine = NativeEngine(isa, variant)
         if passes(engine, arithmetic, checked):
             unfused = "torch resizes, because the kernel lacks this build's float arithmetic"
             return Choice(engine, "native", isa, unfused if variant.torch_resizes else None)
-    return _failed_self_check("native", f"against this build of {steps.library}")
+    return _failed_self_check("native", f"against this build of {ops.library}")
 
 
 def _is_too_old(device: torch.device) -> bool:
@@ -102,7 +103,7 @@ def _choose_on_gpu(arithmetic: Arithmetic, wanted: Forced, layout: Layout | None
         return _portable("the Triton engine lacks this model's patch layout")
     if layout.planar:
         return _portable("the Triton engine writes patches, and not planes")
-    if arithmetic.steps.library == "pillow":
+    if arithmetic.ops.library == "pillow":
         return _portable("the Triton engine has no Pillow arithmetic")
     if arithmetic.cpu_exact and arithmetic.resizes and arithmetic.input_dtype == torch.float32:
         return _portable("only the CPU has the CPU's float resize")
@@ -162,7 +163,7 @@ def choose(plan: Plan) -> Choice:
     else:
         padded = any(g.resized != g.canvas or g.spare_rows for g in geometries)
         dtypes = plan.input_dtype, plan.output_dtype
-        arithmetic = Arithmetic(plan.steps, *dtypes, plan.device, plan.cpu_exact, plan.resizes)
+        arithmetic = Arithmetic(plan.ops, *dtypes, plan.device, plan.cpu_exact, plan.resizes)
         unusual = (padded or layout.channels_last) and not layout.planar
         return _choose_with_retries(arithmetic, None if unusual else layout)
     return _portable(reason)._replace(on_cpu=plan.cpu_exact and plan.device != CPU)

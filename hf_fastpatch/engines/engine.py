@@ -5,12 +5,12 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ..report.messages import first_use
+from ..common.probes import first_use
 
 if TYPE_CHECKING:
     import torch
 
-    from ..plan.plans import Plan, Steps
+    from ..plan.plans import Plan, ReferenceOps
 
 
 class Engine(Protocol):
@@ -21,7 +21,7 @@ class Engine(Protocol):
 class Arithmetic(NamedTuple):
     """All that a plan's values depend on, apart from its pixels and sizes."""
 
-    steps: "Steps"
+    ops: "ReferenceOps"
     input_dtype: "torch.dtype"
     output_dtype: "torch.dtype"
     device: "torch.device"

@@ -104,14 +104,14 @@ def _on_canvas(resized: torch.Tensor, geometry: Geometry) -> torch.Tensor:
 @dataclass(frozen=True)
 class PortableEngine:
     def write(self, plan: Plan, out: torch.Tensor) -> None:
-        steps, layout = plan.steps, plan.layout
+        ops, layout = plan.ops, plan.layout
         for (_, geometry, rows), pictures in loaded_slabs(list(plan.slabs())):
-            resized = (steps.resize(picture, geometry.resized, out.device) for picture in pictures)
+            resized = (ops.resize(picture, geometry.resized, out.device) for picture in pictures)
             if layout.planar:
                 down, across = geometry.kept
                 kept = next(resized)[:, down.start : down.stop, across.start : across.stop]
-                write_planes(kept, steps.normalize, out[rows].view(3, *geometry.canvas))
+                write_planes(kept, ops.normalize, out[rows].view(3, *geometry.canvas))
             else:
                 frames = [_on_canvas(frame, geometry) for frame in resized]
                 patch, merge, channels_last = layout.patch, layout.merge, layout.channels_last
-                write_patches(frames, steps.normalize, patch, merge, out[rows], channels_last)
+                write_patches(frames, ops.normalize, patch, merge, out[rows], channels_last)

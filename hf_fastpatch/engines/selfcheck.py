@@ -3,15 +3,15 @@
 import numpy as np
 import torch
 
+from ..common.equality import identical
+from ..common.probes import first_use
 from ..plan.pictures import Size, Stored, size_of
 from ..plan.plans import CPU, Clip, Frame, Geometry, Layout, Plan, Window
-from ..report.messages import first_use
 from ..sources.arrays import array_frame
 from .engine import Arithmetic, Engine
 from .native.variants import TELLING_PILLOW_SIZES, TELLING_SIZES
 from .portable import PortableEngine
 from .threads import checking
-from .values import same_bytes
 
 SMALL_LAYOUT = Layout(2, 2, 1)
 
@@ -37,10 +37,10 @@ def _scaled(stored: Stored, geometry: Geometry, device: torch.device) -> Clip:
 
 def _tiny_plan(arithmetic: Arithmetic, layout: Layout, device: torch.device) -> Plan:
     """The same pictures, whichever `device` is to compute them."""
-    steps, input_dtype, output_dtype, _, cpu_exact, resizes = arithmetic
+    ops, input_dtype, output_dtype, _, cpu_exact, resizes = arithmetic
     sizes: list[tuple[Size, Size]] = [((16, 16), (16, 16))]
     if resizes:
-        sizes += TELLING_PILLOW_SIZES if steps.library == "pillow" else TELLING_SIZES
+        sizes += TELLING_PILLOW_SIZES if ops.library == "pillow" else TELLING_SIZES
     if resizes and arithmetic.device.type == "cuda":
         sizes.append(((70, 67), (36, 68)))  # several of the GPU kernel's tiles each way
     random = np.random.default_rng(0)
@@ -60,7 +60,7 @@ def _tiny_plan(arithmetic: Arithmetic, layout: Layout, device: torch.device) -> 
         clips.append(_scaled(divided, clips[0].geometry, device))
         if layout.planar:  # bytes that are resized become floats in another loop
             clips += [_scaled(multiplied, clip.geometry, device) for clip in clips[: 1 + resizes]]
-    return Plan(clips, layout, steps, output_dtype, device, cpu_exact)
+    return Plan(clips, layout, ops, output_dtype, device, cpu_exact)
 
 
 def _written(
@@ -81,4 +81,4 @@ def passes(engine: Engine, arithmetic: Arithmetic, layout: Layout = SMALL_LAYOUT
     with first_use, checking():
         actual = _written(engine, arithmetic, layout, arithmetic.device)
         home = CPU if arithmetic.cpu_exact else arithmetic.device
-        return same_bytes(actual, _written(PortableEngine(), arithmetic, layout, home))
+        return identical(actual, _written(PortableEngine(), arithmetic, layout, home))

@@ -7,9 +7,9 @@ import numpy as np
 from transformers import AutoImageProcessor, AutoProcessor, AutoVideoProcessor
 
 from ..attach.switching import enable
+from ..common.equality import identical
 from ..common.wrapping import run_with
 from ..processors.call import ASIDE, current
-from ..processors.fused.conformance import same_result
 from ..processors.saving import covers
 from .checkpoints import differing_settings, reporting, settings_of, upstream_twin
 
@@ -26,7 +26,7 @@ def _compare_parts(exported: Any, source: Any) -> None:
     kwargs |= {"do_sample_frames": False} if is_video else {}
     inputs = [pixels if is_video else pixels[0]]
     expected = run_with(current, ASIDE, lambda: upstream_twin(source)(inputs, **kwargs))
-    if not same_result(exported(inputs, **kwargs), expected):
+    if not identical(exported(inputs, **kwargs), expected):
         raise ValueError(f"its {name} gives other values")
 
 

@@ -3,9 +3,9 @@
 from time import perf_counter
 from typing import Any
 
-from ..common.wrapping import Step
+from ..common.probes import first_use
+from ..common.wrapping import Function
 from ..report.counting import note
-from ..report.messages import first_use
 from ..report.switches import is_off
 
 _FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # as `Image.Resampling` numbers them
@@ -80,7 +80,7 @@ def _reduced(image: Any, size: Any, resample: int, box: Any, gap: float) -> tupl
     return reduce(factors, box=region), edges
 
 
-def resize(pillows: Step, /, self: Any, *args: Any, **kwargs: Any) -> Any:
+def resize(pillows: Function, /, self: Any, *args: Any, **kwargs: Any) -> Any:
     if not (covered := _covered_call(self, *args, **kwargs)):
         return pillows(self, *args, **kwargs)
     from ..engines.native.pillow_resize import resize_in_mode

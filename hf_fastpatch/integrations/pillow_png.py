@@ -5,9 +5,10 @@ from functools import cache
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from ..common.wrapping import Step
+from ..common.probes import first_use
+from ..common.wrapping import Function
 from ..report.counting import note
-from ..report.messages import first_use, is_strict
+from ..report.switches import is_strict
 
 if TYPE_CHECKING:
     from PIL.PngImagePlugin import PngImageFile
@@ -52,7 +53,7 @@ def _fill(image: "PngImageFile") -> bool:
     return True
 
 
-def load_prepare(pillows: Step, image: "PngImageFile", /) -> None:
+def load_prepare(pillows: Function, image: "PngImageFile", /) -> None:
     """Pillow has now made room for the pixels. If we fill that, it decodes the first row alone.
 
     It then reads the rest of the file as always, for its text and its errors.

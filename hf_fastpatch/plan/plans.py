@@ -32,7 +32,7 @@ class Frame:
     requires_grad: bool = False
 
 
-class Steps(Protocol):
+class ReferenceOps(Protocol):
     """Upstream's own steps for one call's settings: the truth that the engines reproduce."""
 
     @property
@@ -134,7 +134,7 @@ class Slab(NamedTuple):
 class Plan:
     clips: Sequence[Clip]
     layout: Layout
-    steps: Steps
+    ops: ReferenceOps
     output_dtype: torch.dtype
     device: torch.device
     cpu_exact: bool = False

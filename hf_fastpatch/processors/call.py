@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
-from ..common.wrapping import Step, run_with
-from ..report.messages import first_use
+from ..common.probes import first_use
+from ..common.wrapping import Function, run_with
 from .options import Options
-from .overrides import ClassState, Declined, state_of
+from .overrides import ClassState, Unsupported, state_of
 
 if TYPE_CHECKING:
     from transformers import BatchFeature
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .fused.settings import Settings
 
 
-class Part(Protocol):
+class SubProcessor(Protocol):
     """One of transformers' image or video processors, whose members differ between versions."""
 
     def __getattr__(self, name: str) -> Any: ...
@@ -59,18 +59,18 @@ class Outcome(NamedTuple):
 
 @dataclass(slots=True)
 class Call:
-    processor: Part
+    processor: SubProcessor
     state: ClassState
     medium: Medium
     options: Options
     kwargs: Keywords  # as they were given, less the options
-    upstream: Step  # the `preprocess` that ours stands before
+    upstream: Function  # the `preprocess` that ours stands before
     args: tuple[None, ...] = ()  # for maps or annotations, of which there are none
     is_probe: bool = False  # of the conformance check
     plans_only: bool = False
     settings: "Settings | None" = None
     job: "Job | None" = None
-    declined: Declined | None = None
+    declined: Unsupported | None = None
     inputs: list[Any] = field(default_factory=list)
     _resolving: bool = False
 
@@ -114,7 +114,7 @@ class Call:
 
 ASIDE = "aside"
 # A fused call, a processor that is not fused, or `ASIDE`.
-current: ContextVar[Call | Part | str | None] = ContextVar("call", default=None)
+current: ContextVar[Call | SubProcessor | str | None] = ContextVar("call", default=None)
 rehearsed_calls: ContextVar[list[Outcome] | None] = ContextVar("rehearsed", default=None)
 
 
@@ -128,7 +128,7 @@ def is_aside() -> bool:
     return not torch.compiler.is_compiling() and current.get() is ASIDE
 
 
-def call_on(processor: Part) -> Call | None:
+def call_on(processor: SubProcessor) -> Call | None:
     """The call in progress. A private step that is called from anywhere else stays upstream's."""
     call = None if torch.compiler.is_compiling() else current.get()
     return call if isinstance(call, Call) and call.processor is processor else None

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from ..common.wrapping import Step, unpatched
+from ..common.wrapping import Function, unpatched
 from . import compat, options, saving
 from .call import Keywords
 from .families import QWEN2_VIDEO, QWEN3_VIDEO, QWEN_IMAGES, Family, family_named, is_of_a_model
@@ -50,7 +50,7 @@ class FastPatchMixin:
             cls._upstream.register_for_auto_class.__func__(cls, *args, **kwargs)
 
 
-def _init(upstream: Step, part: FastPatchMixin, /, *args: Any, **kwargs: Any) -> None:
+def _init(upstream: Function, part: FastPatchMixin, /, *args: Any, **kwargs: Any) -> None:
     # Upstream writes min_pixels and max_pixels into the caller's dict, or into the class's.
     size = kwargs.get("size") or getattr(type(part), "size", None)
     if size is not None and not part._family.planar:
@@ -59,7 +59,7 @@ def _init(upstream: Step, part: FastPatchMixin, /, *args: Any, **kwargs: Any) ->
     compat.forget_options(part, INSTANCE_OPTIONS)
 
 
-def _to_dict(upstream: Step, part: FastPatchMixin, /) -> Keywords:
+def _to_dict(upstream: Function, part: FastPatchMixin, /) -> Keywords:
     # A Hub export's classes save upstream's type name too, so that they load without trust.
     exported = type(part).__name__.startswith("FastPatch")
     saved = options.to_dict(
@@ -127,7 +127,7 @@ __path__: list[str] = []
 sys.meta_path.append(_Modules)
 
 
-def _before(upstream: type, name: str, step: Step) -> Step:
+def _before(upstream: type, name: str, step: Function) -> Function:
     @wraps(unpatched(getattr(upstream, name)))
     def method(*args: Any, **kwargs: Any) -> Any:
         return step(getattr(upstream, name), *args, **kwargs)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..common.wrapping import ORIGINALS, Step, run_with
+from ..common.wrapping import ORIGINALS, Function, run_with
 from ..engines.engine import forced
 from ..report.counting import note
 from ..report.messages import has_said, say_once
@@ -27,14 +27,14 @@ from .call import (
     Keywords,
     Medium,
     Outcome,
-    Part,
+    SubProcessor,
     current,
     rehearsed_calls,
 )
 from .inputs.images import naming_colour_modes
 from .inputs.messages import listed
 from .options import applied, divided, leaves, refuse_overlap, take_options
-from .overrides import BadSetting, Declined, Doubted, Refused, state_of
+from .overrides import BadSetting, Doubted, InvalidInput, Unsupported, state_of
 from .steps.scope import with_fast_steps
 
 if TYPE_CHECKING:
@@ -46,26 +46,26 @@ _MORE_THAN_PICTURES = "the call has maps, annotations or positional settings"
 
 def _fused(call: Call, inputs: Any) -> "BatchFeature":
     forced()  # here, so that no check can take its error for a reason to fall back
-    if not call.state.reads_in_its_own_way:
+    if not call.state.overrides_loading:
         call.inputs = call.medium.gather(call, inputs)
         if not call.inputs:
             return compat.no_result()
         if call.options.out is not None:
             refuse_overlap(call.options.out, leaves(call.inputs))
     if is_off():
-        raise Declined(OFF)
+        raise Unsupported(OFF)
     call.state.refuse_overrides(call.processor)
     if isinstance(resample := call.setting("resample"), int) and not 0 <= resample <= 5:
         raise BadSetting(f"resample={resample} is not a filter; use a PIL.Image.Resampling")
     try:
         result = call.medium.attempt(call)
-    except (BadSetting, Declined):
+    except (BadSetting, Unsupported):
         raise
     except Exception:
         call.medium.check(call, InputKind())  # the cause may be a later transformers
         raise
     if call.job is None:
-        raise Declined("this version of transformers does not call our step", surprising=True)
+        raise Unsupported("this version of transformers does not call our step", surprising=True)
     return result
 
 
@@ -99,7 +99,7 @@ def _by_upstream(call: Call, inputs: Any) -> tuple["BatchFeature", str]:
                 result, engine = _over_steps(lambda: call.by_upstream(inputs, kwargs))
         except (ArithmeticError, RuntimeError, ValueError) as error:
             if isinstance(call.declined, Doubted):
-                raise Refused(call.declined.refusal) from error
+                raise InvalidInput(call.declined.refusal) from error
             raise
     if (key := call.state.family.values_key) in result:
         result[key] = applied(options, result[key], device)
@@ -111,7 +111,7 @@ def _make(call: Call, inputs: Any) -> tuple["BatchFeature", Outcome | None]:
         result, job = _fused(call, inputs), call.job
         outcome = Outcome(job.choice.name, job.choice.reason, inputs, call) if job else None
         return result, outcome
-    except Declined as declined:
+    except Unsupported as declined:
         call.job, call.declined = None, declined.with_traceback(None)
         declined.__context__ = declined.__cause__ = None  # their tracebacks hold this call
     result, engine = _by_upstream(call, inputs)
@@ -123,7 +123,7 @@ def _make(call: Call, inputs: Any) -> tuple["BatchFeature", Outcome | None]:
 
 
 def _traced(
-    upstream: Step, part: Part, inputs: Any, args: tuple[Any, ...], kwargs: Keywords
+    upstream: Function, part: SubProcessor, inputs: Any, args: tuple[Any, ...], kwargs: Keywords
 ) -> Any:
     """Upstream's call on the inputs as they are, which a compiler can trace."""
     options = take_options(part, kwargs)
@@ -134,7 +134,7 @@ def _traced(
     return result
 
 
-def _record(part: Part, outcome: Outcome, start: float) -> None:
+def _record(part: SubProcessor, outcome: Outcome, start: float) -> None:
     if (rehearsed := rehearsed_calls.get()) is not None:
         return rehearsed.append(outcome)
     job = outcome.call and outcome.call.job
@@ -142,7 +142,7 @@ def _record(part: Part, outcome: Outcome, start: float) -> None:
     note(type(part).__name__, outcome.engine, outcome.reason, pictures, perf_counter() - start)
 
 
-def _unfused(part: Part, run: Callable[[], Any], inputs: Any, kwargs: Keywords) -> Any:
+def _unfused(part: SubProcessor, run: Callable[[], Any], inputs: Any, kwargs: Keywords) -> Any:
     start = perf_counter()
     with naming_colour_modes(inputs, kwargs.get("do_convert_rgb"), part):
         result, engine = run_with(current, part, partial(_over_steps, run))
@@ -150,13 +150,13 @@ def _unfused(part: Part, run: Callable[[], Any], inputs: Any, kwargs: Keywords) 
     return result
 
 
-def _has_entered(part: Part) -> bool:
+def _has_entered(part: SubProcessor) -> bool:
     """We may be attached in both ways, and before `__call__` as well as `preprocess`."""
     call = current.get()
     return call is ASIDE or call is part or (isinstance(call, Call) and call.processor is part)
 
 
-def call_unfused(upstream: Step, part: Part, /, *args: Any, **kwargs: Any) -> Any:
+def call_unfused(upstream: Function, part: SubProcessor, /, *args: Any, **kwargs: Any) -> Any:
     """Our `__call__`, for a class whose own `preprocess` may never reach the base's."""
     is_ours = torch.compiler.is_compiling() or type(part).preprocess in ORIGINALS  # type: ignore[attr-defined]
     if is_ours or _has_entered(part) or state_of(type(part)):
@@ -167,7 +167,12 @@ def call_unfused(upstream: Step, part: Part, /, *args: Any, **kwargs: Any) -> An
 
 
 def enter(
-    medium: Medium, upstream: Step, part: Part, inputs: Any, args: tuple[Any, ...], kwargs: Keywords
+    medium: Medium,
+    upstream: Function,
+    part: SubProcessor,
+    inputs: Any,
+    args: tuple[Any, ...],
+    kwargs: Keywords,
 ) -> "BatchFeature":
     """Our `preprocess`."""
     if torch.compiler.is_compiling():

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..common.wrapping import Step
+from ..common.wrapping import Function, is_ours, is_replaced
 from ..plan.pictures import Size
 from ..report.tables import Row, Table
 from ..sources.arrays import is_array
 from . import compat
-from .call import NOT_FUSED, Call, Keywords, Outcome, Part, is_attached, rehearse
+from .call import NOT_FUSED, Call, Keywords, Outcome, SubProcessor, is_attached, rehearse
 from .full import GROUPS
 from .fused.job import Job
 from .fused.settings import layout_of, token_of
 from .inputs import images as image
 from .inputs.frames import Reading, read_frame
 from .options import INSTANCE_OPTIONS
-from .overrides import is_foreign, is_ours, state_of
+from .overrides import state_of
 
 _OFF = "hf_fastpatch is not on for it; "
 _ORDINARY_SIDE = 512
@@ -70,11 +70,11 @@ def _size_of_input(call: Call | None, item: object) -> Size | None:
     return None
 
 
-def _is_for_video(part: Part) -> bool:
+def _is_for_video(part: SubProcessor) -> bool:
     return any(cls.__name__ == "BaseVideoProcessor" for cls in type(part).__mro__)
 
 
-def _records_of_upstream(part: Part, outcome: Outcome, result: Any) -> list[Record]:
+def _records_of_upstream(part: SubProcessor, outcome: Outcome, result: Any) -> list[Record]:
     call, how = outcome.call, (outcome.engine, None, f"upstream's own code runs: {outcome.reason}")
     keys = list(result) if isinstance(result, Mapping) else []
     grids: list[Any] = next((result[k].tolist() for k in keys if k.endswith("grid_thw")), [])
@@ -95,7 +95,7 @@ def _records_of_upstream(part: Part, outcome: Outcome, result: Any) -> list[Reco
     ]
 
 
-def _why_not_ours(part: Part) -> str | None:
+def _why_not_ours(part: SubProcessor) -> str | None:
     state = state_of(type(part))
     if is_attached(part) if state else any(map(is_ours, _entries(part))):
         return None
@@ -107,15 +107,15 @@ def _why_not_ours(part: Part) -> str | None:
     return _OFF + "call enable(), which also covers subclasses"
 
 
-def _entries(part: Part) -> list[Step]:
+def _entries(part: SubProcessor) -> list[Function]:
     return [vars(cls)["preprocess"] for cls in type(part).__mro__ if "preprocess" in vars(cls)]
 
 
-def _explain_part(part: Part, inputs: object, kwargs: Keywords) -> list[Record]:
+def _explain_part(part: SubProcessor, inputs: object, kwargs: Keywords) -> list[Record]:
     if reason := _why_not_ours(part):
         raise TypeError(f"cannot explain a call of {type(part).__name__}: {reason}")
     # A user's own `preprocess` might work on the values, which a fused call does not make here.
-    entries = [entry for entry in _entries(part) if not is_foreign(entry)] or _entries(part)
+    entries = [entry for entry in _entries(part) if not is_replaced(entry)] or _entries(part)
     entry: Any = entries[0] if state_of(type(part)) else type(part).__call__
     # Only running upstream's code can tell what an override does.
     result, outcomes = rehearse(lambda: entry(part, inputs, **kwargs))
@@ -132,7 +132,7 @@ def _explain_part(part: Part, inputs: object, kwargs: Keywords) -> list[Record]:
     ]
 
 
-def _readiness(part: Part, kwargs: Keywords) -> Readiness:
+def _readiness(part: SubProcessor, kwargs: Keywords) -> Readiness:
     name = type(part).__name__
     if reason := _why_not_ours(part):
         return Readiness(name, False, "upstream", None, reason)

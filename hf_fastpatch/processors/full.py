@@ -4,14 +4,14 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
-from ..common.wrapping import Step
+from ..common.wrapping import Function, is_replaced
 from ..report.switches import is_off
-from .call import Part, is_attached
+from .call import SubProcessor, is_attached
 from .inputs import images as image
 from .inputs import videos as video
 from .inputs.messages import listed, tell_of_ignored_keys, tidy_conversations
 from .options import INSTANCE_OPTIONS
-from .overrides import is_foreign, state_of
+from .overrides import state_of
 from .text import keywords
 
 if TYPE_CHECKING:
@@ -20,11 +20,13 @@ if TYPE_CHECKING:
 GROUPS = {"image_processor": "images_kwargs", "video_processor": "videos_kwargs"}
 
 
-def parts_of(processor: "ProcessorMixin") -> list[Part | None]:
+def parts_of(processor: "ProcessorMixin") -> list[SubProcessor | None]:
     return [getattr(processor, name, None) for name in GROUPS]
 
 
-def merge_kwargs(upstream: Step, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any) -> Any:
+def merge_kwargs(
+    upstream: Function, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any
+) -> Any:
     """Upstream drops or refuses keywords that it does not know."""
     options = {}
     for group, part in zip(GROUPS.values(), parts_of(processor), strict=True):
@@ -45,20 +47,20 @@ def merge_kwargs(upstream: Step, processor: "ProcessorMixin", /, *args: Any, **k
     return merged
 
 
-def _gets_calls_directly(part: Part | None) -> TypeGuard[Part]:
+def _gets_calls_directly(part: SubProcessor | None) -> TypeGuard[SubProcessor]:
     """Anyone else's code would expect pictures as the user gave them."""
     state = state_of(type(part))
-    if part is None or state is None or not state.attached or state.reads_in_its_own_way:
+    if part is None or state is None or not state.attached or state.overrides_loading:
         return False
-    return not any(map(is_foreign, (part.preprocess, type(part).__call__, part.fetch_images)))
+    return not any(map(is_replaced, (part.preprocess, type(part).__call__, part.fetch_images)))
 
 
 def prepare_inputs_layout(
-    upstream: Step, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any
+    upstream: Function, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any
 ) -> Any:
     """Upstream would decode every image here, and later stack each video only to count it."""
     images_part, videos_part = parts_of(processor)
-    if args or is_foreign(type(processor).__call__):
+    if args or is_replaced(type(processor).__call__):
         return upstream(processor, *args, **kwargs)
     kwargs = {name: listed(value) for name, value in kwargs.items()}
     if kwargs.get("images") is not None and _gets_calls_directly(images_part):
@@ -70,7 +72,7 @@ def prepare_inputs_layout(
 
 
 def apply_chat_template(
-    upstream: Step, processor: "ProcessorMixin", /, conversation: Any, *args: Any, **kwargs: Any
+    upstream: Function, processor: "ProcessorMixin", /, conversation: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if any(map(is_attached, parts_of(processor))):
         conversation = tidy_conversations(conversation)
@@ -79,7 +81,7 @@ def apply_chat_template(
     return upstream(processor, conversation, *args, **kwargs)
 
 
-STEPS: dict[str, Step] = {
+STEPS: dict[str, Function] = {
     "prepare_inputs_layout": prepare_inputs_layout,
     "apply_chat_template": apply_chat_template,
 }

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..common.wrapping import Step
+from ..common.wrapping import Function
 from ..sources.pillow_memory import blocks_of
 
 # Those that may also be set on an instance, and that a full processor passes on.
@@ -43,7 +43,7 @@ def take_options(processor: Any, kwargs: dict[str, Any]) -> Options:
     return Options(dtype, bool(cpu_exact), divisor, kwargs.pop("out", None))
 
 
-def to_dict(upstream: Step, processor: object, /) -> dict[str, Any]:
+def to_dict(upstream: Function, processor: object, /) -> dict[str, Any]:
     saved = {k: v for k, v in upstream(processor).items() if k not in INSTANCE_OPTIONS}
     # An export that was loaded without trust names remote code, which is not saved with it.
     if "auto_map" in saved:

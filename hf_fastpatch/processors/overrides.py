@@ -1,11 +1,9 @@
 """Notices when a step has been replaced: in a subclass, on an instance, or on a class itself."""
 
-import functools
 import sys
-from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from ..common.wrapping import unpatched
+from ..common.wrapping import home_of, is_ours, is_replaced, is_routine, unpatched
 from . import compat
 from .families import Family
 
@@ -28,14 +26,14 @@ _READING = ("_prepare_image", "_preprocess_image_like", "_decode_and_sample")
 _OF_VIDEO = ("_decode_and_sample_videos", "_prepare_input_videos", "_preprocess", "fetch_videos")
 
 
-class Declined(Exception):
+class Unsupported(Exception):
     """Upstream's own code has to run this call. The user is told if it may come as a surprise."""
 
     def __init__(self, reason: str, surprising: bool = False) -> None:
         self.reason, self.surprising = reason, surprising
 
 
-class Doubted(Declined):
+class Doubted(Unsupported):
     """Most classes refuse this input, so upstream decides. If it refuses, `refusal` says why."""
 
     def __init__(self, reason: str, refusal: str) -> None:
@@ -43,36 +41,12 @@ class Doubted(Declined):
         self.refusal = refusal
 
 
-class Refused(ValueError, RuntimeError, ZeroDivisionError):
+class InvalidInput(ValueError, RuntimeError, ZeroDivisionError):
     """It has each type that upstream raises for input which it cannot cut into patches."""
 
 
 class BadSetting(ValueError):
     """No picture could be processed with it."""
-
-
-def _is_routine(value: object) -> bool:
-    return not isinstance(value, type) and (callable(value) or hasattr(value, "__get__"))
-
-
-def _home(value: object) -> str:
-    """The package whose code it is. `functools.wraps` does not hide that."""
-    function = getattr(value, "__func__", None) or getattr(value, "fget", value)
-    if isinstance(function, functools._lru_cache_wrapper):
-        function = function.__wrapped__
-    return str(getattr(function, "__globals__", {}).get("__name__", "")).partition(".")[0]
-
-
-def is_ours(value: object) -> bool:
-    return _home(value) == "hf_fastpatch"
-
-
-def is_foreign(value: object) -> bool:
-    """Whether it is code from neither transformers nor us, or a patch of ours before such code."""
-    function = unpatched(getattr(value, "__func__", value))
-    if type(function) is FunctionType:  # the usual case, which a small call meets many times
-        return not function.__globals__.get("__name__", "").startswith(_OURS_AND_THEIRS)
-    return _is_routine(value) and not f"{_home(function)}.".startswith(_OURS_AND_THEIRS)
 
 
 def _names_used_by(cls: type) -> set[str]:
@@ -100,38 +74,38 @@ class ClassState:
             name
             for base in upstream.__mro__
             for name, value in vars(base).items()
-            if _is_routine(value) and not isinstance(value, property)
+            if is_routine(value) and not isinstance(value, property)
             if not name.startswith(_UNRELATED + _OBEYED)
         }
         foreign = [
             (owner, name)
             for owner in cls.__mro__[:-1]
             for name, value in vars(owner).items()
-            if not name.startswith(_UNRELATED) and _is_routine(value)
+            if not name.startswith(_UNRELATED) and is_routine(value)
             # One of transformers' own classes may derive from another, too.
-            if is_foreign(value)
-            or (owner not in upstream.__mro__ and _home(value) == "transformers")
+            if is_replaced(value)
+            or (owner not in upstream.__mro__ and home_of(value).startswith("transformers."))
         ]
         beneath = {name for owner, name in foreign if owner in upstream.__mro__}
-        self._override: Declined | None = None
-        self.reads_in_its_own_way = False
+        self._override: Unsupported | None = None
+        self.overrides_loading = False
         for owner, name in foreign:
             if name in self._steps or (name == "preprocess" and owner in upstream.__mro__):
                 patched = owner in upstream.__mro__ or "_upstream" in vars(owner)
-                override = Declined(f"{owner.__name__} overrides {name}", surprising=patched)
+                override = Unsupported(f"{owner.__name__} overrides {name}", surprising=patched)
                 self._override = self._override or override
-                self.reads_in_its_own_way |= name.startswith(_READING)
+                self.overrides_loading |= name.startswith(_READING)
         for name in ("fetch_images", *_OF_VIDEO * family.is_video):
             if not hasattr(upstream, name):
-                self._override = Declined(f"this version of transformers has no {name}", True)
-                self.reads_in_its_own_way = True
+                self._override = Unsupported(f"this version of transformers has no {name}", True)
+                self.overrides_loading = True
 
         self.has_own_loader = "fetch_images" in beneath or any(
-            is_foreign(fetchers_names.get(name)) for name in ("load_image", "load_image_as_tensor")
+            is_replaced(fetchers_names.get(name)) for name in ("load_image", "load_image_as_tensor")
         )
         # Someone else's code, such as a patched `smart_resize`, may answer differently each time.
-        self.repeats_itself = not foreign and not any(
-            is_foreign(own_names.get(name)) for name in _names_used_by(upstream)
+        self.is_cacheable = not foreign and not any(
+            is_replaced(own_names.get(name)) for name in _names_used_by(upstream)
         )
         # Editing one of these in place changes the settings of the instances that inherit it.
         self.mutable_defaults = [
@@ -164,10 +138,10 @@ class ClassState:
 
     def refuse_overrides(self, processor: object) -> None:
         if self._override:
-            raise Declined(self._override.reason, self._override.surprising)
+            raise Unsupported(self._override.reason, self._override.surprising)
         if not self._steps.isdisjoint(vars(processor)):
             step = min(self._steps.intersection(vars(processor)))
-            raise Declined(f"{type(processor).__name__} overrides {step}")
+            raise Unsupported(f"{type(processor).__name__} overrides {step}")
 
 
 _states: dict[type, ClassState | None] = {}

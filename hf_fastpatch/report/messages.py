@@ -1,43 +1,9 @@
 """Messages for the user: lines for the terminal, and warnings that are given once."""
 
-# Handlers run before a fork in the reverse order of their registration. These two take locks that
-# a first use needs, so they have to be registered before ours.
-import concurrent.futures.thread  # noqa: F401
-import logging  # noqa: F401
-import os
 import sys
-import threading
 import warnings
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-
-from .switches import is_off, is_set
-
-# First uses import modules and fill caches. A child that is forked in the middle of one would
-# inherit locks that nobody releases, so a fork waits for this lock.
-first_use = threading.RLock()
-# A library that registers its handler after ours may by then hold a lock that the first use needs.
-_LONGEST_FORK_WAIT = 30.0  # seconds
-
-
-def _release_in_parent() -> None:
-    with suppress(RuntimeError):  # the wait ran out
-        first_use.release()
-
-
-def _release_in_child() -> None:
-    try:
-        first_use.release()
-    except RuntimeError:  # its owner is a thread that only the parent has
-        first_use._at_fork_reinit()  # type: ignore[attr-defined]
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: first_use.acquire(timeout=_LONGEST_FORK_WAIT),
-        after_in_parent=_release_in_parent,
-        after_in_child=_release_in_child,
-    )
 
 _said: set[Hashable] = set()
 
@@ -69,10 +35,6 @@ def tell(*lines: str) -> None:
 
 
 _TOPIC = "deliberate difference"
-
-
-def is_strict() -> bool:
-    return is_set("HF_FASTPATCH_STRICT") or is_off()
 
 
 def has_told_of_difference() -> bool:

@@ -13,3 +13,8 @@ def is_off() -> bool:
 
 
 OFF = "HF_FASTPATCH_OFF=1"  # as a reason
+
+
+def is_strict() -> bool:
+    """Whether to give upstream's result even where it misreads an image."""
+    return is_set("HF_FASTPATCH_STRICT") or is_off()

@@ -16,10 +16,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from transformers import BatchFeature
 
+from ..common.equality import identical
 from ..engines.engine import forced
 from ..engines.native.core import core, instruction_set
 from ..engines.outputs import allocate
-from ..engines.values import same_bytes
 from ..plan.plans import CPU
 from ..sources.paths import utf8_name
 from ..sources.views import tensor_view
@@ -67,7 +67,7 @@ def holds(path: Path, tensors: dict[str, torch.Tensor]) -> bool:
     with utf8_name(path) as name:
         stored = load_file(name)
     return stored.keys() == tensors.keys() and all(
-        same_bytes(stored[key], tensors[key]) for key in tensors
+        identical(stored[key], tensors[key]) for key in tensors
     )
 
 

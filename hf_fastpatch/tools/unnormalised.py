@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..engines.values import same_bytes
+from ..common.equality import identical
 from ..processors.fused.settings import layout_of
 from .results import values_key
 
@@ -49,7 +49,7 @@ def tables(part: Any) -> dict[str, torch.Tensor]:
     if (
         stored.dtype != torch.uint8
         or pads_with_zeros
-        or not same_bytes(levels[channels, stored.int()], _values(part, noise))
+        or not identical(levels[channels, stored.int()], _values(part, noise))
     ):
         raise ValueError(
             f"the values of {type(part).__name__} cannot be had back exactly from uint8; "

@@ -10,11 +10,11 @@ from functools import cache
 from typing import Any
 
 from ..cli.terminal import describe
+from ..common.equality import identical
 from ..hub.checkpoints import Checkpoint, upstream_twin
 from ..lengths.layouts import FILE_KEYS, Layout
 from ..lengths.shards import Sample
 from ..processors.explain import explain
-from ..processors.fused.conformance import same_result
 from ..processors.inputs.images import opened
 from ..sources.images.files import FileImage
 from ..sources.locations import Location
@@ -67,7 +67,7 @@ class Tally:
             ours, paths = _taking_every_frame(ours), [paths]
         actual, refusal = called(ours, paths), None
         try:
-            same = same_result(actual, self.expected(ours, paths))
+            same = identical(actual, self.expected(ours, paths))
         except Exception as error:
             same, refusal = False, re.split(r"\. |\n", describe(error))[0]
         if same:
@@ -77,7 +77,7 @@ class Tally:
         image = None if is_video else opened(ours, paths[0])
         if isinstance(image, FileImage):
             # The reading of the file may differ, but nothing after it.
-            if not same_result(actual, self.expected(ours, [image.copy()])):
+            if not identical(actual, self.expected(ours, [image.copy()])):
                 return MISMATCH
             if image.traits and refusal is None:
                 return DELIBERATE, f"upstream misreads {' and '.join(image.traits)}"
@@ -116,4 +116,4 @@ def judge_sample(
                     return verdict
         kwargs |= {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         results = [processor.apply_chat_template(messages, **kwargs) for processor in pair or ()]
-    return (SAME, "") if not results or same_result(*results) else MISMATCH
+    return (SAME, "") if not results or identical(*results) else MISMATCH

@@ -15,7 +15,7 @@ def test_first_calls_import_nothing_unless_a_fork_would_wait_for_them(tmp_path):
     code = """
         import os, sys, threading, time
         from support import *
-        from hf_fastpatch.report.messages import first_use
+        from hf_fastpatch.common.probes import first_use
 
         folder = Path(sys.argv[1])
         Image.fromarray(noise(45, 70, 4)).save(folder / "a.png")
@@ -61,14 +61,14 @@ def test_first_calls_import_nothing_unless_a_fork_would_wait_for_them(tmp_path):
 
 FORK_DURING_A_FIRST_USE = """
     import faulthandler, os, sys, threading
-    from hf_fastpatch.report import once
+    from hf_fastpatch.common import probes
 
     faulthandler.dump_traceback_later(120, exit=True)
     {prepare}
     started, forking, finished = threading.Event(), threading.Event(), threading.Event()
 
     def first_call():
-        with once.first_use:
+        with probes.first_use:
             started.set()
             forking.wait()
             {work}
@@ -81,7 +81,7 @@ FORK_DURING_A_FIRST_USE = """
 
     (thread := threading.Thread(target=first_call)).start()
     started.wait()
-    lock, once.first_use = once.first_use, Announcing()
+    lock, probes.first_use = probes.first_use, Announcing()
     if (child := os.fork()) == 0:
         os._exit(not (finished.is_set() == {waits} and lock.acquire(blocking=False)))
     thread.join()
@@ -105,7 +105,7 @@ def test_a_fork_waits_for_a_first_use_that_needs_a_module_imported_after_us(modu
 @linux_only
 def test_a_later_librarys_lock_cannot_deadlock_a_fork():
     prepare = (
-        "once._LONGEST_FORK_WAIT, theirs = 0.01, threading.Lock(); "
+        "probes._LONGEST_FORK_WAIT, theirs = 0.01, threading.Lock(); "
         "os.register_at_fork(before=theirs.acquire, after_in_parent=theirs.release)"
     )
     code = FORK_DURING_A_FIRST_USE.format(prepare=prepare, work="theirs.acquire()", waits=False)

@@ -261,7 +261,7 @@ def test_cpu_exact_on_an_older_gpu_goes_to_the_cpu(failing_checks, monkeypatch, 
     monkeypatch.setattr(choice, "passes", lambda *_: True)
     monkeypatch.setattr(gpu, "INTERPRETED", False)
     plan = plan_for([picture()])
-    work = Arithmetic(plan.steps, torch.uint8, torch.float32, torch.device("cuda"), True, True)
+    work = Arithmetic(plan.ops, torch.uint8, torch.float32, torch.device("cuda"), True, True)
     chosen = choice._choose(work, forced(), plan.layout)
     assert (chosen.name, chosen.provisional) == (name, False)
     assert chosen.on_cpu == ("sm_80" in str(chosen.reason)) == (name == "native")
@@ -274,7 +274,7 @@ def test_the_interpreter_is_never_given_a_gpus_memory(failing_checks, monkeypatc
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(choice, "passes", lambda *_: True)
     plan = plan_for([picture()])
-    work = Arithmetic(plan.steps, torch.uint8, torch.float32, torch.device("cuda"), cpu_exact, True)
+    work = Arithmetic(plan.ops, torch.uint8, torch.float32, torch.device("cuda"), cpu_exact, True)
     chosen = choice._choose(work, forced(), plan.layout)
     assert (chosen.name, chosen.on_cpu) == (name, cpu_exact) and "interpreter" in chosen.reason
 
@@ -325,11 +325,9 @@ def test_the_self_check_divides_bytes_on_the_device(monkeypatch, cpu_exact, home
     plan, divided = plan_for([picture()]), []
     engine = SimpleNamespace(write=lambda plan, _: divided.append(plan.clips[-1].frames[0].load()))
     monkeypatch.setattr(selfcheck, "PortableEngine", lambda: engine)
-    monkeypatch.setattr(selfcheck, "same_bytes", lambda *_: True)
+    monkeypatch.setattr(selfcheck, "identical", lambda *_: True)
     floats = torch.float32, torch.float32
-    selfcheck.passes(
-        engine, Arithmetic(plan.steps, *floats, torch.device("meta"), cpu_exact, False)
-    )
+    selfcheck.passes(engine, Arithmetic(plan.ops, *floats, torch.device("meta"), cpu_exact, False))
     assert [stored.pixels.device.type for stored in divided] == homes
     assert {(stored.divisor, stored.cpu_exact) for stored in divided} == {(255, cpu_exact)}
 

@@ -9,13 +9,13 @@ import torch
 from PIL import Image
 from support import Fast, Pil, noise, ours, picture, plan_of
 
+from hf_fastpatch.common.equality import identical
 from hf_fastpatch.engines import choice, selfcheck
 from hf_fastpatch.engines.engine import Arithmetic
 from hf_fastpatch.engines.native import axes, core
 from hf_fastpatch.engines.native.engine import NativeEngine
 from hf_fastpatch.engines.native.variants import PLAIN
 from hf_fastpatch.engines.running import run
-from hf_fastpatch.engines.values import same_bytes
 from hf_fastpatch.plan.pictures import Stored, size_of
 from hf_fastpatch.plan.plans import CPU, Clip, Frame, Geometry, Layout, Plan, Window
 from hf_fastpatch.sources.arrays import plain
@@ -26,7 +26,7 @@ KINDS = [(Fast, "bytes"), (Pil, "bytes"), (Fast, "floats"), (Fast, "factor")]
 
 
 def steps_of(cls=Fast, **settings):
-    return plan_of(ours(cls), [picture()], **settings).steps
+    return plan_of(ours(cls), [picture()], **settings).ops
 
 
 def clip_of(source, geometry, dtype=torch.uint8, frames=1):
@@ -54,9 +54,9 @@ def random_clip(draw, kind):
 def expected(plan):
     slabs = []
     for (frame,), geometry, _ in plan.slabs():
-        resized = plan.steps.resize(plain(frame.load()), geometry.resized, CPU)
+        resized = plan.ops.resize(plain(frame.load()), geometry.resized, CPU)
         top, left, height, width = geometry.window or (0, 0, *geometry.resized)
-        values = plan.steps.normalize(resized)[:, top : top + height, left : left + width]
+        values = plan.ops.normalize(resized)[:, top : top + height, left : left + width]
         canvas = torch.zeros(3, *geometry.canvas, dtype=plan.output_dtype)
         canvas[:, :height, :width] = values
         slabs.append(canvas.view(-1, 3))
@@ -79,13 +79,13 @@ def test_random_plans(engine, threads, cls, kind):
         steps = steps_of(cls, resample=draw.choice([2, 3]), do_rescale=values, do_normalize=values)
         plan = Plan([random_clip(draw, kind) for _ in range(3)], PLANAR, steps, dtype, CPU)
         actual = written(plan, "portable" if engine == "portable" else "native")
-        assert same_bytes(actual, expected(plan)), seed
+        assert identical(actual, expected(plan)), seed
 
 
 @pytest.mark.parametrize("pixels", [noise(3, 16, 16), torch.from_numpy(noise(3, 16, 16))])
 def test_a_factor_multiplies_as_torch_does(pixels):
     floats = torch.as_tensor(plain(Stored(pixels, factor=1 / 255)))
-    assert same_bytes(floats, torch.as_tensor(pixels) * (1 / 255))
+    assert identical(floats, torch.as_tensor(pixels) * (1 / 255))
 
 
 @pytest.mark.parametrize("side_by_side", [False, True])

@@ -88,8 +88,8 @@ def test_the_portable_engine_takes_over_and_says_so_once(monkeypatch, fault):
 def test_exactly_one_variant_matches(cls, dtype):
     processor = ours(cls)
     plan = plan_of(processor, [noise(45, 70, 3).astype(dtype)])
-    work = Arithmetic(plan.steps, plan.input_dtype, torch.float32, plan.device, True, True)
-    candidates = variants.candidates(plan.steps.library, "bicubic", dtype == np.float32)
+    work = Arithmetic(plan.ops, plan.input_dtype, torch.float32, plan.device, True, True)
+    candidates = variants.candidates(plan.ops.library, "bicubic", dtype == np.float32)
     fused = [v for v in candidates if not v.torch_resizes]
     assert sum(selfcheck.passes(native.NativeEngine("scalar", v), work) for v in fused) == 1
 

@@ -32,10 +32,10 @@ from support import (
 from hf_fastpatch import enable, explain, export, swap_in
 from hf_fastpatch.attach.switching import attach_in_place
 from hf_fastpatch.cli import main
+from hf_fastpatch.common.equality import identical
 from hf_fastpatch.processors import compat
 from hf_fastpatch.processors.classes import ours_for
 from hf_fastpatch.processors.families import FAMILIES, family_named
-from hf_fastpatch.processors.fused.conformance import same_result
 
 pytestmark = pytest.mark.skipif(not INTEGER_BILINEAR, reason="most of them resize with bilinear")
 FOUND = [f"{model}ImageProcessor" for model in ("CLIP", "ViT", "Bit", "Idefics", "Levit", "PI0")]
@@ -75,7 +75,7 @@ def assert_parity(cls, inputs, engine="native", clean=None, config=None, **kwarg
     if isinstance(expected, Exception):
         assert isinstance(actual, type(expected)), (actual, expected)
         return expected
-    assert same_result(actual, expected)
+    assert identical(actual, expected)
     assert strides_of(actual) == strides_of(expected)
     if engine:
         assert_engine(ours, inputs, engine, **kwargs)
@@ -166,7 +166,7 @@ def test_floats_nested_lists_and_whole_arrays():
     videos = [[picture(seed=seed) for seed in pair] for pair in ((0, 1), (2, 3))]
     cls = named("VideoMAE")
     assert assert_parity(cls, videos, return_tensors="pt").pixel_values.shape[:3] == (2, 2, 3)
-    assert same_result(ours_for(cls)().preprocess(videos=videos), cls().preprocess(videos=videos))
+    assert identical(ours_for(cls)().preprocess(videos=videos), cls().preprocess(videos=videos))
 
 
 @every_class
@@ -174,7 +174,7 @@ def test_in_place_and_through_a_pickle(cls):
     expected = cls()(sample(cls), return_tensors="pt")
     with attach_in_place():
         actual, records = counted(lambda: cls()(sample(cls), return_tensors="pt"))
-    assert same_result(actual, expected) and records == [(cls.__name__, "native", None)]
+    assert identical(actual, expected) and records == [(cls.__name__, "native", None)]
     copy = pickle.loads(pickle.dumps(swap_in(cls())))
     assert (
         explain(copy, return_tensors="pt")[0].engine == "native"
@@ -214,7 +214,7 @@ def test_the_options():
         assert actual.equal(wanted.half())
     pixels = torch.from_numpy(noise(3, 50, 60))
     actual = ours_for(cls)()(pixels, input_divisor=255, do_rescale=False)
-    assert same_result(actual, cls()(pixels / 255, do_rescale=False))
+    assert identical(actual, cls()(pixels / 255, do_rescale=False))
 
 
 def test_files(tmp_path):

@@ -37,7 +37,7 @@ from transformers import AutoProcessor
 
 import hf_fastpatch
 from hf_fastpatch import enable, swap_in
-from hf_fastpatch.report.messages import first_use
+from hf_fastpatch.common.probes import first_use
 
 PT = {"return_tensors": "pt"}
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"

@@ -365,14 +365,14 @@ def test_a_subclass_keeps_its_step_and_gains_the_others(cls):
 
 
 def test_a_step_that_fails_its_self_check_is_left_to_upstream(monkeypatch):
-    filled = strides.Form.filled
+    filled = strides.OutputStrides.filled
 
     def wrong(*args):
         result = filled(*args)
         result[..., 5, 5] += 1
         return result
 
-    monkeypatch.setattr(strides.Form, "filled", wrong)
+    monkeypatch.setattr(strides.OutputStrides, "filled", wrong)
     with pytest.warns(UserWarning, match="failed its self-check") as warnings:
         assert engines_of_call(Tiling(), picture(*SIZE)) == ["upstream"]
     for step in ("conversion", "resize", "normalisation"):

@@ -24,9 +24,9 @@ from transformers import AutoProcessor
 
 from hf_fastpatch import disable, enable, swap_in
 from hf_fastpatch.attach.switching import attach_in_place
+from hf_fastpatch.common.probes import first_use
 from hf_fastpatch.processors.text import calling
 from hf_fastpatch.processors.text import encoding as runs
-from hf_fastpatch.report.messages import first_use
 
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 CALL = {"text": [f"Hi {IMAGE} there"], "images": [picture(200, 300)], "return_tensors": "pt"}
@@ -93,7 +93,7 @@ def test_every_route_tokenizes_a_run_once(checkpoint, expansions, route):
     expansions.clear()
     actual = processor(**CALL), processor.apply_chat_template(chat, **options)
     assert expansions == [True, True]
-    assert all(map(calling.same_result, actual, expected))
+    assert all(map(calling.identical, actual, expected))
     processor.tokenizer(["<|image_pad|>" * 9]).word_ids()
     assert expansions == [True, True]
 
@@ -176,7 +176,7 @@ def test_threads_share_one_processor(fresh):
     fresh[0](**call)
     with ThreadPoolExecutor(4) as executor:
         results = executor.map(lambda _: fresh[0](**call), range(40))
-    assert all(calling.same_result(result, expected) for result in results)
+    assert all(calling.identical(result, expected) for result in results)
 
 
 def test_a_changed_setting_or_a_wrong_type_still_counts(fresh):

@@ -7,7 +7,7 @@ import tokenizers
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from hf_fastpatch.processors.fused.conformance import same_result
+from hf_fastpatch.common.equality import identical
 from support import noise, picture
 
 MARKERS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
@@ -88,7 +88,7 @@ def assert_same_outcome(ours, theirs, **call):
             outcomes.append({key: _comparable(value) for key, value in result.items()})
         except Exception as error:
             outcomes.append(repr(error))
-    assert same_result(*outcomes), outcomes
+    assert identical(*outcomes), outcomes
 
 
 def with_tokenizer(processor, tokenizer):

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from ...plan.pictures import Picture, Region, Stored, size_of
-from ...plan.plans import CPU, Geometry, Plan, Slab, Steps
+from ...plan.plans import CPU, Geometry, Plan, ReferenceOps, Slab
 from ...sources.arrays import plain
 from ...sources.views import tensor_view, view_of
 from ..threads import parallel_map
@@ -33,12 +33,12 @@ class NativeEngine:
     variant: Variant
 
     def write(self, plan: Plan, out: torch.Tensor) -> None:
-        layout, steps, floats = plan.layout, plan.steps, plan.input_dtype == torch.float32
+        layout, ops, floats = plan.layout, plan.ops, plan.input_dtype == torch.float32
         element, streaming = ELEMENTS[out.dtype], out.nbytes >= _STREAMING_BYTES
-        values, rows = kernel_values(steps, plan.input_dtype, out.dtype), tensor_view(out)
+        values, rows = kernel_values(ops, plan.input_dtype, out.dtype), tensor_view(out)
 
         def load(slab: Slab) -> list[Picture]:
-            return [self._prepared(steps, f.load(), slab.geometry) for f in slab.frames]
+            return [self._prepared(ops, f.load(), slab.geometry) for f in slab.frames]
 
         def kernel_call(task: Task) -> Callable[[], None]:
             slab, pictures, part, parts = task
@@ -46,7 +46,7 @@ class NativeEngine:
             geometry, (height, width) = slab.geometry, slab.geometry.canvas
             bands = height // layout.block
             first, stop = share = bands * part // parts, bands * (part + 1) // parts
-            resize, read = self._resize(steps, floats, pictures[0], geometry)
+            resize, read = self._resize(ops, floats, pictures[0], geometry)
             views, target = tuple(map(view_of, pictures)), rows[slab.rows]
             if layout.planar:
                 view = views[0].cropped(read) if geometry.window else views[0]
@@ -69,20 +69,20 @@ class NativeEngine:
         """Whether pictures are as a rule in memory already, so that preparing one takes none."""
         frames = (frame for clip in plan.clips for frame in clip.frames)
         is_decoded = not any(frame.slow_to_load or frame.in_order for frame in frames)
-        return is_decoded and plan.steps.library == "torch" and not self.variant.torch_resizes
+        return is_decoded and plan.ops.library == "torch" and not self.variant.torch_resizes
 
-    def _prepared(self, steps: Steps, picture: Picture, geometry: Geometry) -> Picture:
+    def _prepared(self, ops: ReferenceOps, picture: Picture, geometry: Geometry) -> Picture:
         """After whatever has to happen before the kernel's own horizontal and vertical pass."""
         resized, rows = geometry.resized, geometry.kept[0]
         if self.variant.torch_resizes:
-            return steps.resize(plain(picture), resized, CPU)
-        return in_pass_order(self.isa, self.variant, steps.filter, picture, resized, rows=rows)
+            return ops.resize(plain(picture), resized, CPU)
+        return in_pass_order(self.isa, self.variant, ops.filter, picture, resized, rows=rows)
 
     def _resize(
-        self, steps: Steps, floats: bool, picture: Picture, geometry: Geometry
+        self, ops: ReferenceOps, floats: bool, picture: Picture, geometry: Geometry
     ) -> tuple[Resize, Region]:
         sizes = size_of(picture), geometry.resized, geometry.kept
         if floats:
             scaling = _divisor_and_factor(picture)
-            return float_resize(self.isa, self.variant, steps.filter, *sizes, *scaling)
-        return cropping_byte_resize(self.isa, steps.library, steps.filter, *sizes)
+            return float_resize(self.isa, self.variant, ops.filter, *sizes, *scaling)
+        return cropping_byte_resize(self.isa, ops.library, ops.filter, *sizes)

@@ -6,8 +6,9 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
+from ...common.probes import first_use
 from ...plan.pictures import Picture, Size, size_of
-from ...report.messages import first_use, say_once
+from ...report.messages import say_once
 from ...sources.pillow_memory import blocks_of, grey_as_planes
 from ...sources.views import view_of
 from ..engine import Forced, forced

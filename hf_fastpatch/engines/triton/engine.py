@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from triton.runtime import JITFunction
 
 from ...plan.pictures import Size
-from ...plan.plans import CPU, Plan, Steps
+from ...plan.plans import CPU, Plan, ReferenceOps
 from ...plan.taps import integer_taps
 from ..portable import loaded_slabs
 from ..values import ELEMENTS, kernel_values
@@ -49,9 +49,9 @@ def _axis(filter: str, inputs: int, outputs: int) -> NDArray[np.int32]:
 
 @lru_cache(maxsize=64)
 def _values(
-    steps: Steps, dtypes: tuple[torch.dtype, torch.dtype], device: torch.device
+    ops: ReferenceOps, dtypes: tuple[torch.dtype, torch.dtype], device: torch.device
 ) -> NDArray[np.int32]:
-    values = kernel_values(steps, *dtypes, device)
+    values = kernel_values(ops, *dtypes, device)
     words = np.zeros(3 * 256, np.int32)
     words[: values.size] = values.view(f"i{values.itemsize}").ravel()
     return words
@@ -80,11 +80,9 @@ def _table_and_taps(
 
 
 def _launch(plan: Plan, out: torch.Tensor, sources: list[_Source], mode: int) -> None:
-    filter = plan.steps.filter if mode == kernel.RESIZE_BYTES.value else None
+    filter = plan.ops.filter if mode == kernel.RESIZE_BYTES.value else None
     table, taps = _table_and_taps(filter, sources)
-    values = _values(
-        plan.steps, (plan.input_dtype, out.dtype), CPU if plan.cpu_exact else out.device
-    )
+    values = _values(plan.ops, (plan.input_dtype, out.dtype), CPU if plan.cpu_exact else out.device)
     # Each part starts at a multiple of 16 bytes. Triton would compile again for one that did not.
     words = upload(
         np.concatenate([values, table.view(np.int32), *taps, np.zeros(1, np.int32)]), out.device
@@ -118,7 +116,7 @@ def _resized_by_torch(plan: Plan, sources: list[_Source]) -> list[_Source]:
         pixels = [source.pixels for source in group]
         batch = torch.stack(pixels) if len(pixels) > 1 else pixels[0][None]
         floats = batch.to(torch.float32, memory_format=torch.contiguous_format)
-        frames = plan.steps.resize(floats, resized, batch.device)
+        frames = plan.ops.resize(floats, resized, batch.device)
         results += [s._replace(pixels=frame) for s, frame in zip(group, frames, strict=True)]
     return results
 

@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from ...common.probes import first_use
 from ...engines.threads import checking
-from ...report.messages import first_use
 from ...sources.video.files import as_path, probe_file
 from .fetching import (
     UNCOUNTED,

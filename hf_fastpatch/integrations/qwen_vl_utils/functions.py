@@ -15,9 +15,10 @@ import torchvision
 from PIL import Image
 
 from ...attach.patching import unpatched
+from ...common.probes import first_use
 from ...engines.engine import forced
 from ...report import counting
-from ...report.messages import first_use, say_once
+from ...report.messages import say_once
 from ...report.switches import OFF, is_off
 from ...sources.downloads import LARGEST_VIDEO
 from ...sources.locations import is_locatable, is_url

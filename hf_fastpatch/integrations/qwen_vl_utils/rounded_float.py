@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ...common.probes import first_use
 from ...engines.engine import Forced, forced
 from ...engines.native.core import core, instruction_set
 from ...engines.native.float_axes import float_resize
@@ -16,7 +17,7 @@ from ...engines.portable import as_tensor
 from ...engines.threads import checking, parallel_map
 from ...plan.pictures import Picture, Size, size_of, whole
 from ...plan.plans import CPU, Frame
-from ...report.messages import first_use, say_once
+from ...report.messages import say_once
 from ...sources.arrays import plain
 from ...sources.views import tensor_view, view_of
 

@@ -8,15 +8,14 @@ from functools import lru_cache
 from typing import Any
 
 from ...attach.patching import cannot_attach
-from ...common.wrapping import Step
+from ...common.wrapping import Function, is_replaced
 from ...processors import compat
 from ...processors.options import keeps_levels
-from ...processors.overrides import is_foreign
 from ...report.switches import is_off
 
 
 @lru_cache(maxsize=16)
-def _lender(tokenizer_class: type) -> Step | None:
+def _lender(tokenizer_class: type) -> Function | None:
     """What lends a tokenizer from vLLM's pool, if this class is the front of one."""
     call = vars(tokenizer_class).get("__call__")
     if not getattr(call, "__module__", "").startswith("vllm."):
@@ -33,7 +32,7 @@ def _with_one_tokenizer(processor: Any) -> Iterator[Any]:
     """Our text step has to read a call's padding from the very tokenizer that made the call."""
     own = vars(processor) if isinstance(processor, compat.ProcessorMixin) else {}
     tokenizer_class: type = type(own.get("tokenizer"))
-    if is_off() or not (lend := _lender(tokenizer_class)) or is_foreign(processor.__call__):
+    if is_off() or not (lend := _lender(tokenizer_class)) or is_replaced(processor.__call__):
         yield processor
         return
     with lend() as tokenizer:
@@ -43,7 +42,7 @@ def _with_one_tokenizer(processor: Any) -> Iterator[Any]:
     own.update({k: v for k, v in vars(copy).items() if k not in before or v is not before[k]})
 
 
-def call_processor(upstream: Step, context: object, /, *args: Any, **kwargs: Any) -> Any:
+def call_processor(upstream: Function, context: object, /, *args: Any, **kwargs: Any) -> Any:
     def call() -> Any:
         keeps_levels.set(True)
         if not args:

@@ -5,7 +5,7 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
-from ...common.wrapping import Step
+from ...common.wrapping import Function
 from ...sources.pillow_memory import blocks_of
 
 _OWN = "_loaded_by_hf_fastpatch"
@@ -51,7 +51,7 @@ def own(image: Image.Image) -> Image.Image:
     return image
 
 
-def upright(normalize: Step, image: Image.Image) -> Image.Image:
+def upright(normalize: Function, image: Image.Image) -> Image.Image:
     """What vLLM's `normalize_image` gives, but with the same memory if nothing has to turn."""
     try:
         image.load()
@@ -63,7 +63,7 @@ def upright(normalize: Step, image: Image.Image) -> Image.Image:
     return image._new(image.im)
 
 
-def normalize_image(upstream: Step, image: Image.Image, /) -> Image.Image:
+def normalize_image(upstream: Function, image: Image.Image, /) -> Image.Image:
     """Our step where vLLM, after a miss in its cache, normalises a loaded image again."""
     return upright(upstream, image) if hasattr(image, _OWN) else upstream(image)
 

@@ -9,16 +9,15 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ...common.equality import identical
+from ...common.probes import first_use
 from ...common.wrapping import run_with
 from ...engines.threads import checking
-from ...engines.values import same_bytes
 from ...plan.pictures import Size
-from ...report.messages import first_use
-from ...sources.arrays import is_array
 from .. import compat
-from ..call import ASIDE, Call, InputKind, Keywords, Part, current
+from ..call import ASIDE, Call, InputKind, Keywords, SubProcessor, current
 from ..options import INSTANCE_OPTIONS, Options, leaves
-from ..overrides import Declined
+from ..overrides import Unsupported
 from .settings import layout_of, token_of
 
 # These choose frames, or say how inputs are to be read; probes bring their own.
@@ -31,20 +30,7 @@ _SIZES = ("size", "crop_size", "pad_size")  # which only the probes of planes ke
 _REMEMBERED_KINDS = 1024
 
 
-def same_result(ours: Any, theirs: Any) -> bool:
-    """Equal in types, in the order of keys, and in every byte."""
-    if type(ours) is not type(theirs):
-        return False
-    if is_array(ours):
-        return same_bytes(torch.as_tensor(ours), torch.as_tensor(theirs))
-    if hasattr(ours, "keys"):
-        return list(ours) == list(theirs) and all(same_result(ours[k], theirs[k]) for k in ours)
-    if isinstance(ours, (list, tuple)):
-        return len(ours) == len(theirs) and all(map(same_result, ours, theirs))
-    return bool(ours == theirs)
-
-
-def _small_budgets(processor: Part, side: int) -> Keywords:
+def _small_budgets(processor: SubProcessor, side: int) -> Keywords:
     """Between the probes' sizes, under each of the names that the families have for a budget."""
     fewest, most = 9 * side**2, 18 * side**2
     budgets: Keywords = {"min_pixels": fewest, "max_pixels": most, **_SMALL_BUDGETS}
@@ -109,7 +95,7 @@ def _interleaves(results: list[Any]) -> bool:
     first, *others = {stride[-3] < stride[-1] for stride in strides}
     if not others:
         return first
-    raise Declined("upstream's strides depend on the images' sizes")
+    raise Unsupported("upstream's strides depend on the images' sizes")
 
 
 def _conforms(call: Call, kind: InputKind) -> bool | None:
@@ -137,7 +123,7 @@ def _conforms(call: Call, kind: InputKind) -> bool | None:
         ours = Call(probe, call.state, call.medium, Options(), kwargs, call.upstream, call.args)
         ours.is_probe, ours.inputs = True, call.medium.gather(ours, inputs)
         result = run_with(current, ours, partial(call.medium.attempt, ours))
-        if ours.job is None or not same_result(result, theirs):
+        if ours.job is None or not identical(result, theirs):
             return None
     results = [theirs]
     if kind.interleaved is not None:  # stacking and padding can each change the strides
@@ -150,7 +136,7 @@ def _verdict(call: Call, kind: InputKind) -> str | bool:
     try:
         with first_use, checking():
             verdict = _conforms(call, kind)
-    except Declined as declined:
+    except Unsupported as declined:
         return declined.reason
     except Exception as error:
         return f"the conformance check stopped with {error!r}"
@@ -176,5 +162,5 @@ def check(call: Call, input_kind: InputKind) -> bool:
             verdicts.clear()
         verdict = verdicts[kind] = _verdict(call, input_kind)
     if isinstance(verdict, str):
-        raise Declined(verdict, surprising="strides" not in verdict)
+        raise Unsupported(verdict, surprising="strides" not in verdict)
     return verdict

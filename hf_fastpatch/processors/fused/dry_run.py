@@ -19,7 +19,7 @@ import torch
 from ...common.wrapping import Overlay, rebound, unpatched
 from ...plan.pictures import Size
 from .. import compat
-from ..call import Keywords, Part
+from ..call import Keywords, SubProcessor
 from ..families import is_of_a_model
 from ..overrides import ClassState
 
@@ -105,7 +105,7 @@ def _dry_runner(cls: type, upstream: type) -> type:
 
 
 def dry_run(
-    processor: Part,
+    processor: SubProcessor,
     state: ClassState,
     arguments: Keywords,
     shape: tuple[int, ...],

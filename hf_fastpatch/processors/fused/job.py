@@ -12,7 +12,7 @@ from ...plan.plans import CPU, MAX_OUTPUT_VALUES, Clip, Frame, Layout, Plan
 from ...report.messages import has_said, say_once
 from ..call import Call, InputKind
 from ..options import checked_out
-from ..overrides import Declined
+from ..overrides import Unsupported
 from .settings import Settings
 
 
@@ -95,20 +95,20 @@ def _warn_if_already_scaled(frame: Frame) -> None:
 
 def check_frames(call: Call, videos: Sequence[Sequence[Frame]], settings: Settings) -> None:
     first = videos[0][0]
-    if settings.steps.scale is not None and not call.plans_only:
+    if settings.ops.scale is not None and not call.plans_only:
         _warn_if_already_scaled(first)
     for frames in videos:
         for frame in frames:
             if frame.channels != 3:
-                raise Declined("the pictures do not have three channels")
+                raise Unsupported("the pictures do not have three channels")
             if frame.requires_grad:
-                raise Declined("the input requires gradients")
+                raise Unsupported("the input requires gradients")
             if frame.dtype != first.dtype:
-                raise Declined("the batch mixes dtypes, which upstream promotes")
+                raise Unsupported("the batch mixes dtypes, which upstream promotes")
             if settings.device is None and frame.device != first.device:
-                raise Declined("the batch mixes devices")
-    if settings.steps.library == "pillow" and first.dtype != torch.uint8:
-        raise Declined("Pillow resizes only uint8")
+                raise Unsupported("the batch mixes devices")
+    if settings.ops.library == "pillow" and first.dtype != torch.uint8:
+        raise Unsupported("Pillow resizes only uint8")
 
 
 def device_of(settings: Settings, first: Frame) -> torch.device:

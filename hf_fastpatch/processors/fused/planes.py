@@ -15,16 +15,16 @@ import numpy as np
 import torch
 from torchvision.transforms.v2.functional import center_crop
 
-from ...common.wrapping import Step, rebound, unpatched
+from ...common.wrapping import Function, rebound, unpatched
 from ...engines.choice import choose
 from ...plan.pictures import Array, Size, Stored
 from ...plan.plans import CPU, Clip, Frame, Geometry, Plan, Window
 from ...sources.arrays import is_array
 from ...sources.views import tensor_view
 from .. import compat
-from ..call import Call, InputKind, Keywords, Part
+from ..call import Call, InputKind, Keywords, SubProcessor
 from ..options import apart, as_returned, leaves
-from ..overrides import Declined
+from ..overrides import Unsupported
 from .dry_run import padding_blanks, runner_class, stand_ins_for
 from .job import Job, check_frames, check_sizes, check_total, device_of
 from .patches import copied
@@ -52,7 +52,7 @@ class Course:
 
     def follow(self, image: Array) -> None:
         if tuple(image.shape[-2:]) != self.kept:
-            raise Declined(_OUT_OF_ORDER)
+            raise Unsupported(_OUT_OF_ORDER)
 
 
 _course: ContextVar[Course | None] = ContextVar("course")  # None in the run on a batch
@@ -68,16 +68,16 @@ def _note_resize(image: Array, size: Size, resample: Any = None, **kwargs: Any) 
     if course := _course.get():
         course.follow(image)
         if course.resample is not None or course.window or course.is_normalised:
-            raise Declined(_OUT_OF_ORDER)
+            raise Unsupported(_OUT_OF_ORDER)
         if not kwargs.get("antialias", True) or kwargs.get("reducing_gap"):
-            raise Declined("it resizes without full antialiasing")
+            raise Unsupported("it resizes without full antialiasing")
         course.resized, course.resample = resized, kwargs.get("interpolation", resample)
         if course.resample is None or min(resized) < 1:
-            raise Declined("its resize has no filter or no size")
+            raise Unsupported("its resize has no filter or no size")
     return _blank_like(image, resized)
 
 
-def _note_crop(crop: Step, /, image: Array, *args: Any, **kwargs: Any) -> Array:
+def _note_crop(crop: Function, /, image: Array, *args: Any, **kwargs: Any) -> Array:
     """Upstream crops memory that is never touched, and the view's address gives the corner."""
     plane = np.empty((1, *image.shape[-2:]), np.uint8)
     is_tensor = isinstance(image, torch.Tensor)
@@ -86,29 +86,31 @@ def _note_crop(crop: Step, /, image: Array, *args: Any, **kwargs: Any) -> Array:
         course.follow(image)
         offset = (kept.data_ptr() if is_tensor else kept.ctypes.data) - plane.ctypes.data
         if not 0 <= offset < plane.size or 0 in kept.shape:
-            raise Declined("the crop is larger than the picture")
+            raise Unsupported("the crop is larger than the picture")
         (top, left), before = divmod(offset, plane.shape[2]), course.window or (0, 0)
         course.window = Window(before[0] + top, before[1] + left, *kept.shape[1:])
     return _blank_like(image, kept.shape[1:])
 
 
-def _crop_method(crop: Step, self: Part, /, *args: Any, **kwargs: Any) -> Array:
+def _crop_method(crop: Function, self: SubProcessor, /, *args: Any, **kwargs: Any) -> Array:
     return _note_crop(partial(crop, self), *args, **kwargs)
 
 
-def _note_scaling(normalises: bool, self: Part, /, *args: Any, **kwargs: Any) -> Array:
+def _note_scaling(normalises: bool, self: SubProcessor, /, *args: Any, **kwargs: Any) -> Array:
     image: Any = args[0] if args else kwargs.get("image", kwargs.get("images"))
     if course := _course.get():
         course.follow(image)
         is_first = not normalises and isinstance(image, torch.Tensor)
         if is_first and (course.resample is not None or course.is_normalised):
-            raise Declined(_OUT_OF_ORDER)
+            raise Unsupported(_OUT_OF_ORDER)
         course.rescales_first |= is_first
         course.is_normalised |= not is_first
     return image
 
 
-def _with_channels(resize: Step, self: Part, /, image: Array, *args: Any, **kwargs: Any) -> Array:
+def _with_channels(
+    resize: Function, self: SubProcessor, /, image: Array, *args: Any, **kwargs: Any
+) -> Array:
     """A model's own `resize` may look for the channels."""
     shape = (*image.shape[:-3], 3, *image.shape[-2:])
     if isinstance(image, torch.Tensor):
@@ -116,12 +118,12 @@ def _with_channels(resize: Step, self: Part, /, image: Array, *args: Any, **kwar
     return resize(self, np.broadcast_to(np.uint8(0), shape), *args, **kwargs)
 
 
-def _method(step: Step, first: object) -> Step:
+def _method(step: Function, first: object) -> Function:
     bound = partial(step, first)
     return lambda *args, **kwargs: bound(*args, **kwargs)
 
 
-def _unchanged(self: Part, image: Any, *args: Any, **kwargs: Any) -> Any:
+def _unchanged(self: SubProcessor, image: Any, *args: Any, **kwargs: Any) -> Any:
     return image
 
 
@@ -144,13 +146,13 @@ def _runner(cls: type, upstream: type) -> type:
 
 
 def blank(settings: Settings, size: Size, *frames: int) -> Array:
-    if settings.steps.library == "pillow":
+    if settings.ops.library == "pillow":
         return np.empty((*frames, 0, *size), np.uint8)
     return torch.empty((*frames, 0, *size), dtype=torch.uint8, device=CPU)
 
 
 def run_on(
-    processor: Part, settings: Settings, blanks: list[Any], course: Course | None = None
+    processor: SubProcessor, settings: Settings, blanks: list[Any], course: Course | None = None
 ) -> Any:
     state, arguments = settings.state, settings.arguments
     state.dry_runner = state.dry_runner or _runner(type(processor), state.upstream)
@@ -161,15 +163,15 @@ def run_on(
         with padding_blanks():
             theirs = unpatched(getattr(state.upstream, step))
             return theirs(runner, blanks, *settings.args, **arguments)
-    except Declined:
+    except Unsupported:
         raise
     except Exception as error:  # if the call is at fault, upstream says so in its own words
-        raise Declined(f"its sizes could not be foreseen ({type(error).__name__})") from error
+        raise Unsupported(f"its sizes could not be foreseen ({type(error).__name__})") from error
     finally:
         _course.reset(token)
 
 
-def course_of(processor: Part, settings: Settings, size: Size) -> Course:
+def course_of(processor: SubProcessor, settings: Settings, size: Size) -> Course:
     if (course := settings.outlines.get(size)) is None:
         picture, course = blank(settings, size, *[1] * settings.state.family.is_video), Course(size)
         course.has_other_outputs = len(run_on(processor, settings, [picture], course)) > 1
@@ -214,10 +216,10 @@ def _ask_upstream(call: Call, settings: Settings, nesting: object, sizes: list[S
     values, canvases = result[settings.state.family.values_key], []
     for array in leaves(values):
         if array.dtype not in (np.uint8, torch.uint8) or array.shape[-3:-2] != (0,):
-            raise Declined("its values are not plain planes")
+            raise Unsupported("its values are not plain planes")
         canvases += [tuple(array.shape[-2:])] * math.prod(array.shape[:-3])
     if len(canvases) != len(sizes):
-        raise Declined("it makes several pictures of one")
+        raise Unsupported("it makes several pictures of one")
     flat = (3 * sum(map(math.prod, canvases)),)
     return _Batch(result, canvases, _full_shape(values) or flat)
 
@@ -284,14 +286,14 @@ def _input_order(call: Call, settings: Settings, batch: _Batch, course: Course) 
         settings.state.family.is_video,
         batch.result[settings.state.family.values_key],
     )
-    if not is_video and (settings.steps.library == "torch" or is_array(values)):
+    if not is_video and (settings.ops.library == "torch" or is_array(values)):
         return None
     if not is_video and course.resample is not None:  # it has been through a Pillow image
         return True
     inputs = call.inputs if is_video else leaves(call.inputs)
     first, *others = {_is_interleaved(source, is_video) for source in inputs}
     if others:
-        raise Declined("the batch mixes orders of axes in memory, which upstream's output keeps")
+        raise Unsupported("the batch mixes orders of axes in memory, which upstream's output keeps")
     return first or None if is_video else first
 
 
@@ -304,40 +306,40 @@ def _times(frame: Frame, factor: float) -> Frame:
 
 
 @lru_cache(maxsize=64)
-def _without_rescaling(steps: TorchSteps | PillowSteps) -> TorchSteps | PillowSteps:
-    return steps_for(steps.state, steps.resample, None, steps.mean, steps.std)
+def _without_rescaling(ops: TorchSteps | PillowSteps) -> TorchSteps | PillowSteps:
+    return steps_for(ops.state, ops.resample, None, ops.mean, ops.std)
 
 
 def plan_planar_job(call: Call, settings: Settings, videos: Sequence[Sequence[Frame]]) -> Job:
-    first, steps, options = videos[0][0], settings.steps, call.options
+    first, ops, options = videos[0][0], settings.ops, call.options
     device, floats = device_of(settings, first), first.dtype != torch.uint8
     if device != CPU and not options.cpu_exact:
-        raise Declined("on a GPU, only patches are fused")
+        raise Unsupported("on a GPU, only patches are fused")
     check_frames(call, videos, settings)
     for frames in videos:
         check_sizes(frames)
     courses = [course_of(call.processor, settings, frames[0].size) for frames in videos]
     batch, course = _batch_of(call, settings, videos, courses), courses[0]
 
-    if course.resample is not None and course.resample is not steps.resample:
-        steps = with_filter(steps, course.resample)
-    if floats and (course.rescales_first or "rescale_and_normalize" in vars(steps.state.upstream)):
-        raise Declined("it rescales floats in a way of its own")
+    if course.resample is not None and course.resample is not ops.resample:
+        ops = with_filter(ops, course.resample)
+    if floats and (course.rescales_first or "rescale_and_normalize" in vars(ops.state.upstream)):
+        raise Unsupported("it rescales floats in a way of its own")
     if course.rescales_first and torch.get_default_dtype() != torch.float32:
-        raise Declined("it resizes in torch's default dtype, which is not float32")
-    if course.rescales_first and (factor := steps.scale):
+        raise Unsupported("it resizes in torch's default dtype, which is not float32")
+    if course.rescales_first and (factor := ops.scale):
         videos = [[_times(frame, factor) for frame in frames] for frames in videos]
-        steps = _without_rescaling(steps)
+        ops = _without_rescaling(ops)
     clips, frame_number = [], 0
     for frames, its in zip(videos, courses, strict=True):
         canvas, (height, width) = batch.canvases[frame_number], its.kept
         if canvas[0] < height or canvas[1] < width or its.resample != course.resample:
-            raise Declined("it does more than pad a batch")
+            raise Unsupported("it does more than pad a batch")
         clips.append(Clip(frames, Geometry(its.resized, canvas, window=its.window)))
         frame_number += len(frames)
     check_total(call, clips, settings.layout)
-    dtype = options.output_dtype or result_dtype(steps, videos[0][0].dtype)
-    plan = Plan(clips, settings.layout, steps, dtype, device, True)
+    dtype = options.output_dtype or result_dtype(ops, videos[0][0].dtype)
+    plan = Plan(clips, settings.layout, ops, dtype, device, True)
     kind = InputKind(floats, _input_order(call, settings, batch, course))
     around = partial(_around, batch, settings.state.family.values_key)
     return Job(plan, settings, choose(plan), batch.shape, around, kind)

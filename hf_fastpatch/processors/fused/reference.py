@@ -103,8 +103,8 @@ def _shared(
 ) -> TorchSteps | PillowSteps:
     if isinstance(resample, int):
         Image.Resampling(resample)  # raises for a number that is no filter's
-    steps = PillowSteps if compat.uses_pillow(state.upstream) else TorchSteps
-    return steps(state, compat.bare(state.upstream), resample, *constants)
+    ops = PillowSteps if compat.uses_pillow(state.upstream) else TorchSteps
+    return ops(state, compat.bare(state.upstream), resample, *constants)
 
 
 def _hashable(values: Any) -> Any:
@@ -122,26 +122,26 @@ def steps_for(
 
 
 @lru_cache(maxsize=64)
-def with_filter(steps: TorchSteps | PillowSteps, resample: Any) -> TorchSteps | PillowSteps:
-    return steps_for(steps.state, resample, steps.scale, steps.mean, steps.std)
+def with_filter(ops: TorchSteps | PillowSteps, resample: Any) -> TorchSteps | PillowSteps:
+    return steps_for(ops.state, resample, ops.scale, ops.mean, ops.std)
 
 
 @lru_cache(maxsize=64)
-def result_dtype(steps: TorchSteps | PillowSteps, input_dtype: torch.dtype) -> torch.dtype:
-    for name, values in (("image_mean", steps.mean), ("image_std", steps.std)):
+def result_dtype(ops: TorchSteps | PillowSteps, input_dtype: torch.dtype) -> torch.dtype:
+    for name, values in (("image_mean", ops.mean), ("image_std", ops.std)):
         if np.shape(values) not in ((), (1,), (3,)):
             raise BadSetting(f"{name}={values} must be one value, or one for each of RGB")
-    return steps.normalize(torch.zeros((3, 1, 1), dtype=input_dtype, device=CPU)).dtype
+    return ops.normalize(torch.zeros((3, 1, 1), dtype=input_dtype, device=CPU)).dtype
 
 
 @lru_cache(maxsize=64)
-def check_filter(steps: TorchSteps | PillowSteps) -> None:
-    if steps.filter in ("bilinear", "bicubic"):
+def check_filter(ops: TorchSteps | PillowSteps) -> None:
+    if ops.filter in ("bilinear", "bicubic"):
         return
     try:
-        steps.resize(np.zeros((3, 2, 2), np.uint8), (3, 3), CPU)
+        ops.resize(np.zeros((3, 2, 2), np.uint8), (3, 3), CPU)
     except _NO_SUCH_FILTER as error:
         raise BadSetting(
-            f"resample={steps.filter} is not a filter that this version of {steps.library} "
+            f"resample={ops.filter} is not a filter that this version of {ops.library} "
             "can resize with; use resample=PIL.Image.Resampling.BICUBIC or BILINEAR"
         ) from error

@@ -10,10 +10,10 @@ import torch
 
 from ...plan.plans import Layout
 from .. import compat
-from ..call import Call, InputKind, Keywords, Part
+from ..call import Call, InputKind, Keywords, SubProcessor
 from ..families import Family
 from ..options import leaves
-from ..overrides import BadSetting, ClassState, Declined
+from ..overrides import BadSetting, ClassState, Unsupported
 from .reference import PillowSteps, TorchSteps, steps_for
 
 _ATOMS = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device))
@@ -28,7 +28,7 @@ class Settings:
     args: tuple[None, ...]  # which come before those
     layout: Layout
     token: tuple[int, int]  # its depth and its side, in patches
-    steps: TorchSteps | PillowSteps
+    ops: TorchSteps | PillowSteps
     resizes: bool
     device: str | torch.device | None
     return_tensors: str | None
@@ -46,7 +46,7 @@ class Settings:
         return math.lcm(self.layout.block, self.layout.patch * self.token[1])
 
 
-def _number(processor: Part, arguments: Keywords, name: str | None) -> int:
+def _number(processor: SubProcessor, arguments: Keywords, name: str | None) -> int:
     if name is None:
         return 1
     value = arguments[name] if name in arguments else getattr(processor, name, 1)
@@ -55,13 +55,13 @@ def _number(processor: Part, arguments: Keywords, name: str | None) -> int:
     return int(value)
 
 
-def layout_of(family: Family, processor: Part, arguments: Keywords) -> Layout:
+def layout_of(family: Family, processor: SubProcessor, arguments: Keywords) -> Layout:
     patch = math.prod(_number(processor, arguments, name) for name in family.patch)
     merge, temporal = (_number(processor, arguments, n) for n in (family.merge, family.temporal))
     return Layout(patch, merge, temporal, family.channels_last, family.planar)
 
 
-def token_of(family: Family, processor: Part, arguments: Keywords) -> tuple[int, int]:
+def token_of(family: Family, processor: SubProcessor, arguments: Keywords) -> tuple[int, int]:
     """A token's depth and its side, in patches."""
     depth, side = family.token_depth, family.token_side
     return _number(processor, arguments, depth), _number(processor, arguments, side)
@@ -70,11 +70,11 @@ def token_of(family: Family, processor: Part, arguments: Keywords) -> tuple[int,
 def _steps(state: ClassState, arguments: Keywords) -> TorchSteps | PillowSteps:
     resample = compat.resample_in(arguments)
     if not (resample is None or isinstance(resample, (int, str, Enum))):
-        raise Declined(f"resample is a {type(resample).__name__}")
+        raise Unsupported(f"resample is a {type(resample).__name__}")
     # A tensor could be changed after we have made a table of its values.
     constants = leaves([arguments[name] for name in ("rescale_factor", "image_mean", "image_std")])
     if any(map(torch.is_tensor, constants)) or isinstance(constants[0], np.ndarray):
-        raise Declined("a constant for normalising is a tensor or an array")
+        raise Unsupported("a constant for normalising is a tensor or an array")
     scale = arguments["rescale_factor"] if arguments["do_rescale"] else None
     if not arguments["do_normalize"]:
         return steps_for(state, resample, scale)
@@ -92,16 +92,16 @@ def _steps(state: ClassState, arguments: Keywords) -> TorchSteps | PillowSteps:
 def resolve(call: Call, arguments: Keywords, preparation: Keywords | None = None) -> Settings:
     """`preparation` holds what upstream gave to the steps before its last."""
     state, processor, given = call.state, call.processor, {**arguments, **(preparation or {})}
-    steps = _steps(state, given)
+    ops = _steps(state, given)
     return Settings(
         state,
         arguments,
         call.args,
         layout_of(state.family, processor, given),
         token_of(state.family, processor, given),
-        steps,
+        ops,
         bool(given["do_resize"]),
-        "cpu" if steps.library == "pillow" else given.get("device"),
+        "cpu" if ops.library == "pillow" else given.get("device"),
         given.get("return_tensors"),
     )
 
@@ -126,7 +126,7 @@ def frozen(value: Any) -> object:
 def key_of(call: Call) -> object:
     """All that a call's settings are resolved from. None if they have to be resolved each time."""
     processor, kwargs = call.processor, call.kwargs
-    if not call.state.repeats_itself:
+    if not call.state.is_cacheable:
         return None
     # Upstream warns of these, and of keywords that it does not know, at every call.
     declared = kwargs and compat.declared_keywords(processor).keys()

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from PIL import Image
 from transformers import image_utils
 
+from ...common.probes import first_use
 from ...engines.threads import checking
 from ...plan.pictures import Array, Picture, Stored
 from ...plan.plans import CPU, Frame
-from ...report.messages import first_use, is_strict, tell_of_difference
+from ...report.messages import tell_of_difference
+from ...report.switches import is_strict
 from ...sources.arrays import array_frame, plain
 from ...sources.images.files import FileImage
 from ...sources.images.modes import (
@@ -222,7 +224,7 @@ def with_divisor(frame: Frame, options: Options) -> Frame:
     return replace(frame, dtype=torch.float32, load=lambda: _divided(frame.load(), options))
 
 
-def digestible(name: str, picture: Any, options: Options, converts: bool) -> Any:
+def to_upstream_input(name: str, picture: Any, options: Options, converts: bool) -> Any:
     """An image in a form that upstream's own code reads rightly."""
     if isinstance(picture, Image.Image):
         picture.load()

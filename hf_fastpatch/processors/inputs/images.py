@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...common.wrapping import Step, run_with
+from ...common.wrapping import Function, is_replaced, run_with
 from ...report.messages import say_once
 from ...sources.arrays import is_array
 from ...sources.images.files import FileImage, Loader, open_image
 from ...sources.locations import is_locatable
 from .. import compat
-from ..call import ASIDE, Call, Keywords, Medium, Part, call_on, current, is_aside
+from ..call import ASIDE, Call, Keywords, Medium, SubProcessor, call_on, current, is_aside
 from ..fused import conformance
 from ..fused.planning import plan_job
 from ..fused.settings import Settings, key_of, resolve
 from ..options import leaves
-from ..overrides import Refused, is_foreign, state_of
-from .frames import Reading, digestible, read_frame
+from ..overrides import InvalidInput, state_of
+from .frames import Reading, read_frame, to_upstream_input
 from .messages import listed
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class NoImages(ValueError, IndexError):
     """Upstream raises the second."""
 
 
-def opened(processor: Part, source: Any) -> Any:
+def opened(processor: SubProcessor, source: Any) -> Any:
     """In the same nesting, with files measured and not yet decoded."""
     if isinstance(source := listed(source), (list, tuple)):
         return [opened(processor, item) for item in source]
@@ -50,7 +50,7 @@ def opened(processor: Part, source: Any) -> Any:
     return processor.fetch_images(source)
 
 
-def fetch_images(upstream: Step, processor: Part, /, image_url_or_urls: Any) -> Any:
+def fetch_images(upstream: Function, processor: SubProcessor, /, image_url_or_urls: Any) -> Any:
     """For other people's code, which expects upstream's own type: a tensor, or an image."""
     source = image_url_or_urls
     state = state_of(type(processor)) if is_locatable(source) and not is_aside() else None
@@ -73,7 +73,7 @@ def flatten(images: Any) -> list[Any]:
 
 
 def _gather(call: Call, images: Any) -> list[Any]:
-    if is_foreign(fetch := call.processor.fetch_images):
+    if is_replaced(fetch := call.processor.fetch_images):
         images = fetch(images)
     images = opened(call.processor, images)
     if not flatten(images):
@@ -96,7 +96,9 @@ def _resolve(call: Call, arguments: Keywords) -> Settings:
     return resolve(call, copy.deepcopy(arguments) if key_of(call) else arguments)
 
 
-def fuse(upstream: Step, processor: Part, /, *args: Any, **arguments: Any) -> "BatchFeature":
+def fuse(
+    upstream: Function, processor: SubProcessor, /, *args: Any, **arguments: Any
+) -> "BatchFeature":
     """In the place of `_preprocess_image_like_inputs`, which is given resolved settings."""
     call = call_on(processor)
     if call is None or call.declined:
@@ -122,29 +124,29 @@ def _attempt(call: Call) -> "BatchFeature":
             remembered[key] = call.settings
 
 
-def _digestible(call: Call, value: Any) -> Any:
+def _to_upstream_input(call: Call, value: Any) -> Any:
     if isinstance(value, list):
-        return [_digestible(call, item) for item in value]
-    return digestible("an image", value, call.options, bool(call.setting("do_convert_rgb")))
+        return [_to_upstream_input(call, item) for item in value]
+    return to_upstream_input("an image", value, call.options, bool(call.setting("do_convert_rgb")))
 
 
 def _for_upstream(call: Call, images: list[Any], _: ExitStack) -> tuple[list[Any], Keywords]:
     is_even = len({isinstance(item, list) for item in images}) == 1
-    return _digestible(call, images if is_even else flatten(images)), call.kwargs
+    return _to_upstream_input(call, images if is_even else flatten(images)), call.kwargs
 
 
 IMAGES = Medium(_gather, _attempt, _for_upstream, conformance.check)
 
 
 def preprocess(
-    upstream: Step, processor: Part, /, images: Any, *args: Any, **kwargs: Any
+    upstream: Function, processor: SubProcessor, /, images: Any, *args: Any, **kwargs: Any
 ) -> "BatchFeature":
     from ..dispatch import enter
 
     return enter(IMAGES, upstream, processor, images, args, kwargs)
 
 
-STEPS: dict[str, Step] = {
+STEPS: dict[str, Function] = {
     "preprocess": preprocess,
     "fetch_images": fetch_images,
     "_preprocess_image_like_inputs": fuse,
@@ -184,7 +186,7 @@ def naming_colour_modes(images: object, converts: bool | None, processor: object
         if not any(modes) or type(error) not in (RuntimeError, ValueError):
             raise
         index, mode = next((index, mode) for index, mode in enumerate(modes) if mode)
-        raise Refused(
+        raise InvalidInput(
             f"image {index} has the mode {mode}, and this processor does not convert it; pass "
             f"do_convert_rgb=True, or give an RGB image. Upstream's error is: {error}"
         ) from error

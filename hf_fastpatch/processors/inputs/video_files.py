@@ -15,16 +15,17 @@ import numpy as np
 import torch
 from transformers import video_utils
 
+from ...common.probes import first_use
+from ...common.wrapping import is_replaced
 from ...engines.threads import checking
 from ...plan.plans import Frame
-from ...report.messages import first_use, say_once
+from ...report.messages import say_once
 from ...sources.downloads import LARGEST_VIDEO
 from ...sources.locations import Location, is_url
 from ...sources.video.decoder import is_decoder, no_decoder, torchcodec_decoders
 from ...sources.video.files import Movie, as_path, locate_video, open_movie, probe_file
 from ...sources.video.streams import Stream, decoded_frames
 from ..compat import download
-from ..overrides import is_foreign
 
 FetchVideos = Callable[..., tuple[Any, Any]]
 Sampler = Callable[..., Any]
@@ -77,12 +78,12 @@ def _streaming_conforms(fetch_videos: Any, cls: type, *readers: Any) -> bool:
 
 
 def _can_stream(fetch: Any) -> bool:
-    if not torchcodec_decoders() or is_foreign(fetch):
+    if not torchcodec_decoders() or is_replaced(fetch):
         return False
     load = fetch.__func__.__globals__.get("load_video")
     readers = load, getattr(video_utils, "VIDEO_DECODERS", {}).get("torchcodec")
     owner: Any = type(fetch.__self__)
-    if not any(map(is_foreign, readers)) and _streaming_conforms(fetch.__func__, owner, *readers):
+    if not any(map(is_replaced, readers)) and _streaming_conforms(fetch.__func__, owner, *readers):
         return True
     say_once("transformers reads video in a way that we cannot match, so videos are decoded whole.")
     return False
@@ -100,7 +101,7 @@ def _of_movie(movie: Movie, sampler: Sampler | None) -> tuple[list[Frame], Any]:
 def is_left_to(fetch: FetchVideos, source: Any) -> bool:
     """Someone's own reader may know names that we do not, and upstream's knows YouTube's."""
     on_youtube = is_url(source) and urlsplit(source).netloc.removeprefix("www.") == "youtube.com"
-    return on_youtube or (isinstance(source, str) and is_foreign(fetch))
+    return on_youtube or (isinstance(source, str) and is_replaced(fetch))
 
 
 def read_video(

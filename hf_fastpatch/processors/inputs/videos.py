@@ -10,11 +10,12 @@ import torch
 from PIL import Image
 from transformers import video_utils
 
-from ...common.wrapping import Step
+from ...common.wrapping import Function, is_replaced
 from ...engines.portable import as_tensor
 from ...plan.pictures import Array
 from ...plan.plans import MAX_FRAMES, Frame
-from ...report.messages import is_strict, say_once, tell_of_difference
+from ...report.messages import say_once, tell_of_difference
+from ...report.switches import is_strict
 from ...sources.arrays import is_array, plain
 from ...sources.locations import is_locatable, locate
 from ...sources.video import animations
@@ -22,11 +23,11 @@ from ...sources.video.decoder import is_decoder
 from ...sources.video.files import as_path, locate_video
 from ...sources.video.streams import as_numbers
 from .. import compat
-from ..call import Call, Keywords, Medium, Part, call_on
+from ..call import Call, Keywords, Medium, SubProcessor, call_on
 from ..fused import conformance
 from ..fused.planning import plan_job
 from ..fused.settings import resolve
-from ..overrides import Refused, is_foreign
+from ..overrides import InvalidInput
 from ..steps.conversion import prepare_videos
 from . import images
 from .frames import Reading, read_frame, with_divisor
@@ -114,9 +115,9 @@ class _Clips(list[list[Frame]]):
     preparation: Keywords
 
 
-def batched(processor: Part, videos: Any) -> list[Any]:
+def batched(processor: SubProcessor, videos: Any) -> list[Any]:
     def open_frame(source: Any) -> Any:
-        is_theirs = isinstance(source, str) and is_foreign(processor.fetch_images)
+        is_theirs = isinstance(source, str) and is_replaced(processor.fetch_images)
         return processor.fetch_images(source) if is_theirs else images.opened(processor, source)
 
     return batch_videos(videos, open_frame)
@@ -152,7 +153,9 @@ def _stacked(frames: list[Frame]) -> torch.Tensor:
     return torch.stack([as_tensor(plain(f.load()), f.device)[: f.channels] for f in frames])
 
 
-def sample(upstream: Step, processor: Part, /, videos: Any, *args: Any, **kwargs: Any) -> Any:
+def sample(
+    upstream: Function, processor: SubProcessor, /, videos: Any, *args: Any, **kwargs: Any
+) -> Any:
     """In the place of `_decode_and_sample_videos`."""
     if (call := call_on(processor)) is None:
         return upstream(processor, videos, *args, **kwargs)
@@ -163,7 +166,9 @@ def sample(upstream: Step, processor: Part, /, videos: Any, *args: Any, **kwargs
     return [*map(_stacked, clips)] if call.declined else _Clips(clips), metadata
 
 
-def prepare(upstream: Step, processor: Part, /, videos: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare(
+    upstream: Function, processor: SubProcessor, /, videos: Any, *args: Any, **kwargs: Any
+) -> Any:
     """In the place of `_prepare_input_videos`. The kernel converts frames as it reads them."""
     if isinstance(videos, _Clips):
         videos.preparation = kwargs
@@ -173,7 +178,9 @@ def prepare(upstream: Step, processor: Part, /, videos: Any, *args: Any, **kwarg
     return prepare_videos(upstream, processor, videos, *args, **kwargs)
 
 
-def fuse(upstream: Step, processor: Part, /, videos: Any, *args: Any, **arguments: Any) -> Any:
+def fuse(
+    upstream: Function, processor: SubProcessor, /, videos: Any, *args: Any, **arguments: Any
+) -> Any:
     """In the place of `_preprocess`, which is given resolved settings."""
     if not isinstance(videos, _Clips) or (call := call_on(processor)) is None:
         return upstream(processor, videos, *args, **arguments)
@@ -215,13 +222,15 @@ def _for_upstream(call: Call, videos: list[Any], scope: ExitStack) -> tuple[list
 VIDEOS = Medium(_gather, Call.resolve, _for_upstream, conformance.check)
 
 
-def preprocess(upstream: Step, processor: Part, /, videos: Any, **kwargs: Any) -> "BatchFeature":
+def preprocess(
+    upstream: Function, processor: SubProcessor, /, videos: Any, **kwargs: Any
+) -> "BatchFeature":
     from ..dispatch import enter
 
     return enter(VIDEOS, upstream, processor, videos, (), kwargs)
 
 
-STEPS: dict[str, Step] = {
+STEPS: dict[str, Function] = {
     "preprocess": preprocess,
     "_decode_and_sample_videos": sample,
     "_prepare_input_videos": prepare,
@@ -292,7 +301,7 @@ def sampled(
             metadata[index].frames_indices = sampler(metadata=metadata[index])
             frames = _chosen(index, frames, metadata[index])
         if not frames:
-            raise Refused(
+            raise InvalidInput(
                 f"video {index} is so short that no frame of it was sampled; pass "
                 "do_sample_frames=False to use every frame"
             )

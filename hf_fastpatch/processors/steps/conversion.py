@@ -9,17 +9,27 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ...common.wrapping import Step
+from ...common.wrapping import Function
 from ...plan.pictures import Array, Pixels, size_of
 from ...plan.plans import CPU
 from ...sources.images.modes import has_transparency, opaque_in_rgb
 from ...sources.pillow_memory import blocks_of
 from .probes import can_run, counted, is_on, is_stock, learnt, method_of
-from .strides import SIDES, Form, Kind, form_of, hold, is_large, kind_of, new_array, pixels_of
+from .strides import (
+    SIDES,
+    InputStrides,
+    OutputStrides,
+    form_of,
+    hold,
+    is_large,
+    kind_of,
+    new_array,
+    pixels_of,
+)
 from .writing import Work, Writer, pack, writer_for
 
 _FEWEST_PIXELS = 320 * 320
-_PACKED = Kind((3, 23, 29), (1, 3 * 29, 3))
+_PACKED = InputStrides((3, 23, 29), (1, 3 * 29, 3))
 _CONVERTED = ("RGB", "L", "1", "P", "CMYK")
 _KNOWN = {"do_convert_rgb", "input_data_format", "device"}
 
@@ -53,7 +63,9 @@ def _pack(images: Sequence[Any], out: NDArray[np.uint8]) -> None:
             pixels[:] = np.asarray(image)
 
 
-def _copied(writer: Writer, form: Form, pictures: Sequence[Pixels], *leading: int) -> Array:
+def _copied(
+    writer: Writer, form: OutputStrides, pictures: Sequence[Pixels], *leading: int
+) -> Array:
     write = _pack if form.interleaved else writer.planes
     return form.filled((*leading, 3, *size_of(pictures[0])), partial(write, pictures))
 
@@ -62,7 +74,7 @@ def _small_image() -> Image.Image:
     return Image.fromarray(_PACKED.miniature().transpose(1, 2, 0))
 
 
-def _converts_as_shipped(upstream: Step, processor: object, kwargs: dict[str, Any]) -> bool:
+def _converts_as_shipped(upstream: Function, processor: object, kwargs: dict[str, Any]) -> bool:
     return (
         kwargs.get("device") in (None, "cpu", CPU)
         and is_stock(upstream)
@@ -71,7 +83,7 @@ def _converts_as_shipped(upstream: Step, processor: object, kwargs: dict[str, An
     )
 
 
-def _converted(upstream: Step, processor: object, image: Any, kwargs: dict[str, Any]) -> Any:
+def _converted(upstream: Function, processor: object, image: Any, kwargs: dict[str, Any]) -> Any:
     is_last, kind, picture, mode = False, None, image, "RGB"
     if isinstance(image, Image.Image):
         if not _is_plain(image, _CONVERTED if kwargs.get("do_convert_rgb") else (mode,)):
@@ -93,7 +105,7 @@ def _converted(upstream: Step, processor: object, image: Any, kwargs: dict[str, 
         return None
     known = {name: value for name, value in kwargs.items() if name in _KNOWN}
 
-    def probe() -> tuple[Writer, Form] | None:
+    def probe() -> tuple[Writer, OutputStrides] | None:
         small: Any = kind.miniature() if kind else _small_image()
         given = small.transpose(1, 2, 0) if is_last else small
         if mode != "RGB":
@@ -117,7 +129,7 @@ def _converted(upstream: Step, processor: object, image: Any, kwargs: dict[str, 
     return counted(_copied(*found, [picture]))
 
 
-def process_image(upstream: Step, processor: object, /, *args: Any, **kwargs: Any) -> Any:
+def process_image(upstream: Function, processor: object, /, *args: Any, **kwargs: Any) -> Any:
     """In the place of `process_image`, which was `_process_image` before transformers 5.4."""
     if is_on() and len(args) + ("image" in kwargs) == 1:
         image = args[0] if args else kwargs["image"]
@@ -141,7 +153,7 @@ def _is_plain_video(video: Any) -> bool:
     )
 
 
-def stack_frames(upstream: Step, /, *args: Any, **kwargs: Any) -> Any:
+def stack_frames(upstream: Function, /, *args: Any, **kwargs: Any) -> Any:
     """In the place of `convert_pil_frames_to_video`."""
 
     def probe() -> bool:
@@ -158,7 +170,7 @@ def stack_frames(upstream: Step, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _in_planes(
-    upstream: Step, processor: object, video: Any, kwargs: dict[str, Any]
+    upstream: Function, processor: object, video: Any, kwargs: dict[str, Any]
 ) -> Array | None:
     if getattr(video, "shape", ())[3:] != (3,) or (pixels := pixels_of(video)) is None:
         return None
@@ -168,7 +180,7 @@ def _in_planes(
     if not _converts_as_shipped(upstream, processor, kwargs):
         return None
 
-    def probe() -> tuple[Writer, Form] | None:
+    def probe() -> tuple[Writer, OutputStrides] | None:
         small = kind.miniature()
         given: Any = small.transpose(0, 2, 3, 1)
         given = torch.from_numpy(given) if isinstance(video, torch.Tensor) else given
@@ -185,7 +197,7 @@ def _in_planes(
 
 
 def prepare_videos(
-    upstream: Step, processor: object, videos: Any, /, *args: Any, **kwargs: Any
+    upstream: Function, processor: object, videos: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """For `_prepare_input_videos`, on videos that have their channels last."""
     if is_on() and not args and type(videos) is list and videos:

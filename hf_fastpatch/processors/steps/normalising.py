@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...common.wrapping import Step
+from ...common.wrapping import Function
 from ...plan.pictures import Array
 from .probes import can_run, counted, exact_key, is_on, is_stock, learnt, method_of
-from .strides import Form, form_of, hold, is_large, kind_of, pictures_in, pixels_of
+from .strides import OutputStrides, form_of, hold, is_large, kind_of, pictures_in, pixels_of
 from .writing import Work, Writer, writer_for
 
 Write: TypeAlias = Callable[[list[NDArray[Any]], NDArray[Any]], None]
@@ -50,7 +50,7 @@ def _as_if_planes(writer: Writer, pictures: list[NDArray[Any]], out: NDArray[Any
 
 
 def _for_bytes(
-    theirs: Callable[[NDArray[Any]], Array], form: Form, constants: Callable[[], Constants]
+    theirs: Callable[[NDArray[Any]], Array], form: OutputStrides, constants: Callable[[], Constants]
 ) -> Write | None:
     ramp = np.tile(np.arange(256, dtype=np.uint8), (3, 1, 1))
     table = np.asarray(theirs(ramp.copy()))
@@ -75,7 +75,7 @@ def _is_worth_it(image: Any) -> bool:
 
 
 def _mapped(
-    upstream: Step,
+    upstream: Function,
     processor: object,
     given: dict[str, Any],
     name: str,
@@ -98,10 +98,10 @@ def _mapped(
             processor, **{**given, name: torch.from_numpy(pixels) if is_tensor else pixels}
         )
 
-    def written(form: Form, write: Write, pixels: NDArray[Any]) -> Array:
+    def written(form: OutputStrides, write: Write, pixels: NDArray[Any]) -> Array:
         return form.filled(pixels.shape, partial(write, pictures_in(pixels)))
 
-    def probe() -> tuple[Form, Write] | None:
+    def probe() -> tuple[OutputStrides, Write] | None:
         small = kind.miniature(dtype)
         expected = theirs(small)
         form = form_of(expected, small)
@@ -126,7 +126,7 @@ def _named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
     return given if len(given) == len(args) + len(kwargs) else {}
 
 
-def _keeps_shared_steps(upstream: Step, processor: object) -> bool:
+def _keeps_shared_steps(upstream: Function, processor: object) -> bool:
     """A class's own `normalize` need not treat each value by itself, even one of transformers'."""
     home = getattr(upstream, "__globals__", None)
     fuse = getattr(method_of(processor, "_fuse_mean_std_and_rescale_factor"), "__wrapped__", None)
@@ -134,7 +134,9 @@ def _keeps_shared_steps(upstream: Step, processor: object) -> bool:
     return all(getattr(method, "__globals__", ()) is home for method in methods)
 
 
-def rescale_and_normalize(upstream: Step, processor: object, /, *args: Any, **kwargs: Any) -> Any:
+def rescale_and_normalize(
+    upstream: Function, processor: object, /, *args: Any, **kwargs: Any
+) -> Any:
     if not (is_on() and _is_worth_it(args[0] if args else kwargs.get("images"))):
         return upstream(processor, *args, **kwargs)
     given = _named(_FUSED, args, kwargs)
@@ -153,7 +155,7 @@ def rescale_and_normalize(upstream: Step, processor: object, /, *args: Any, **kw
 def _of_arrays(
     names: tuple[str, ...],
     dtype: type,
-    upstream: Step,
+    upstream: Function,
     processor: object,
     /,
     *args: Any,

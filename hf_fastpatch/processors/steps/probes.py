@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from ...common.wrapping import Step, unpatched
+from ...common.probes import first_use
+from ...common.wrapping import Function, is_replaced, unpatched
 from ...engines.engine import forced
 from ...engines.native.core import instruction_set
 from ...engines.threads import checking
-from ...report.messages import first_use, say_once
-from ..overrides import is_foreign
+from ...report.messages import say_once
 
 Found = TypeVar("Found")
 _MOST_REMEMBERED = 1024
@@ -47,12 +47,12 @@ def counted(result: Found) -> Found:
     return result
 
 
-def is_stock(function: Step) -> bool:
+def is_stock(function: Function) -> bool:
     """Whether it is transformers' own, and so are the functions that it calls by name."""
     names, code = getattr(function, "__globals__", None), getattr(function, "__code__", None)
-    if names is None or code is None or is_foreign(function):
+    if names is None or code is None or is_replaced(function):
         return False
-    return not any(is_foreign(names[name]) for name in code.co_names if name in names)
+    return not any(is_replaced(names[name]) for name in code.co_names if name in names)
 
 
 def method_of(processor: object, name: str) -> Any:

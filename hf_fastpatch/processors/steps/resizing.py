@@ -8,10 +8,20 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ...common.wrapping import Step, rebound, unpatched
+from ...common.wrapping import Function, rebound, unpatched
 from ...plan.pictures import Array, Size
 from .probes import can_run, counted, is_on, is_stock, learnt
-from .strides import RESIZED, SIDES, Form, form_of, hold, is_large, kind_of, pictures_in, pixels_of
+from .strides import (
+    RESIZED,
+    SIDES,
+    OutputStrides,
+    form_of,
+    hold,
+    is_large,
+    kind_of,
+    pictures_in,
+    pixels_of,
+)
 from .writing import Work, Writer, writer_for
 
 _FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # as `Image.Resampling` numbers them
@@ -20,7 +30,7 @@ _FEWEST_PIXELS = 440 * 440
 _FEWEST_FOR_PILLOW = 200 * 200  # its own resize is the slower one
 
 
-def _written(writer: Writer, form: Form, pixels: NDArray[np.uint8], size: Size) -> Array:
+def _written(writer: Writer, form: OutputStrides, pixels: NDArray[np.uint8], size: Size) -> Array:
     write = writer.pixels if form.interleaved else writer.planes
     return form.filled((*pixels.shape[:-2], *size), partial(write, pictures_in(pixels)))
 
@@ -37,7 +47,7 @@ def _area(size: Any) -> int:
 
 
 def _resized(
-    theirs: Step,
+    theirs: Function,
     kwargs: dict[str, Any],
     library: Literal["torch", "pillow"],
     filter: Any,
@@ -57,7 +67,7 @@ def _resized(
     if (kind := kind_of(pixels)) is None:
         return None
 
-    def probe() -> tuple[Writer, Form] | None:
+    def probe() -> tuple[Writer, OutputStrides] | None:
         small = kind.miniature()
         given = torch.from_numpy(small) if library == "torch" else small
         expected = theirs(given, **{**kwargs, "size": RESIZED})
@@ -71,7 +81,7 @@ def _resized(
     return counted(_written(*found, pixels, size)) if found else None
 
 
-def resize_tensor(theirs: Step, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+def resize_tensor(theirs: Function, image: Any, /, *args: Any, **kwargs: Any) -> Any:
     """In the place of torchvision's resize of a plain tensor."""
     if is_on() and not args and is_large(image, _FEWEST_PIXELS - _area(kwargs.get("size"))):
         rest = {name: value for name, value in kwargs.items() if name != "size"}
@@ -82,7 +92,7 @@ def resize_tensor(theirs: Step, image: Any, /, *args: Any, **kwargs: Any) -> Any
     return theirs(image, *args, **kwargs)
 
 
-def _resize_array(theirs: Step, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _resize_array(theirs: Function, image: Any, /, *args: Any, **kwargs: Any) -> Any:
     rest = {name: value for name, value in kwargs.items() if name != "size"}
     filter = rest.pop("resample", None)
     first = dict.fromkeys(("data_format", "input_data_format"), "channels_first")
@@ -92,7 +102,7 @@ def _resize_array(theirs: Step, image: Any, /, *args: Any, **kwargs: Any) -> Any
     return theirs(image, *args, **kwargs)
 
 
-def resize_array(upstream: Step, processor: object, /, *args: Any, **kwargs: Any) -> Any:
+def resize_array(upstream: Function, processor: object, /, *args: Any, **kwargs: Any) -> Any:
     """In the place of the Pillow back end's `resize`, which still works out the size."""
     image = args[0] if args else kwargs.get("image")
     if is_on() and type(image) is np.ndarray and is_large(image, _FEWEST_FOR_PILLOW):
@@ -102,5 +112,5 @@ def resize_array(upstream: Step, processor: object, /, *args: Any, **kwargs: Any
     return upstream(processor, *args, **kwargs)
 
 
-def _is_pillows(function: Step) -> bool:
+def _is_pillows(function: Function) -> bool:
     return getattr(unpatched(function), "__globals__", None) is vars(Image)

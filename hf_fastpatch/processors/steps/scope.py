@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torchvision.transforms.v2 import functional
 
-from ...common.wrapping import Result, run_with
+from ...common.scope import Result
+from ...common.wrapping import run_with
 from .probes import Taken, in_progress
 from .resizing import resize_tensor
 

@@ -48,7 +48,7 @@ def is_large(value: object, fewest_pixels: int) -> bool:
     )
 
 
-class Kind(NamedTuple):
+class InputStrides(NamedTuple):
     """The shape and the strides, in elements, of a miniature."""
 
     shape: tuple[int, ...]
@@ -60,7 +60,7 @@ class Kind(NamedTuple):
         return as_strided(memory, self.shape, [memory.itemsize * s for s in self.strides])
 
 
-def kind_of(pixels: NDArray[Any]) -> Kind | None:
+def kind_of(pixels: NDArray[Any]) -> InputStrides | None:
     """It has the same order of axes in memory, and gaps in the same places. None for overlaps."""
     leading = (1 if side == 1 else p for side, p in zip(pixels.shape[:-3], _LEADING, strict=False))
     shape, strides = (*leading, *_PICTURE), [0] * pixels.ndim
@@ -70,7 +70,7 @@ def kind_of(pixels: NDArray[Any]) -> Kind | None:
             return None
         strides[axis] = small_extent + (stride > extent)
         extent, small_extent = stride * side, strides[axis] * shape[axis]
-    return Kind(shape, tuple(strides))
+    return InputStrides(shape, tuple(strides))
 
 
 def _strides(array: Array) -> tuple[int, ...]:
@@ -89,7 +89,7 @@ def new_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.empty(shape, dtype)
 
 
-class Form(NamedTuple):
+class OutputStrides(NamedTuple):
     """How upstream lays out a result, of any size."""
 
     spans: tuple[tuple[int, ...], ...]  # for each axis, those whose sides multiply to its stride
@@ -106,7 +106,7 @@ class Form(NamedTuple):
         return torch.from_numpy(array) if self.is_tensor else array
 
 
-def form_of(result: Array, source: object = None) -> Form | None:
+def form_of(result: Array, source: object = None) -> OutputStrides | None:
     """None unless it is dense, one picture after another, and shares no memory with `source`."""
     if type(result) not in (np.ndarray, torch.Tensor):
         return None
@@ -121,7 +121,7 @@ def form_of(result: Array, source: object = None) -> Form | None:
     products = tuple(math.prod(values.shape[axis] for axis in span) for span in spans)
     if products != strides or not (interleaved or values.flags.c_contiguous):
         return None
-    return Form(spans, interleaved, values.dtype, isinstance(result, torch.Tensor))
+    return OutputStrides(spans, interleaved, values.dtype, isinstance(result, torch.Tensor))
 
 
 def hold(step: str, actual: Array, expected: Array) -> None:

@@ -5,14 +5,14 @@ Doing that once for the same keywords repays what we add to the call of a thumbn
 
 from typing import Any
 
-from ...common.wrapping import Step
+from ...common.wrapping import Function
 from .probes import exact_key, is_on
 
 _MOST_REMEMBERED = 256
 _valid: set[object] = set()
 
 
-def validate(upstream: Step, /, *args: Any, **kwargs: Any) -> Any:
+def validate(upstream: Function, /, *args: Any, **kwargs: Any) -> Any:
     """In the place of `validate_typed_dict`."""
     key = None
     if is_on() and len(args) == 2 and not kwargs:

@@ -14,14 +14,14 @@ import torch
 from numpy.typing import NDArray
 from transformers import BatchEncoding
 
-from ...common.wrapping import Step
-from ...report.messages import first_use, say_once
+from ...common.equality import identical
+from ...common.probes import first_use
+from ...common.wrapping import Function, is_ours, is_replaced
+from ...report.messages import say_once
 from ...report.switches import is_off
 from ...sources.views import tensor_view
 from .. import compat
 from ..call import Keywords, is_aside
-from ..fused.conformance import same_result
-from ..overrides import is_foreign, is_ours
 from .encoding import UNDERSTOOD, Expanded, expanded, shortened
 from .placeholders import Placeholders, placeholders_of
 
@@ -44,7 +44,7 @@ def _stand_in_class(cls: type) -> type:
 def _is_base(processor: "ProcessorMixin", name: str) -> bool:
     method = getattr(compat.ProcessorMixin, name, None)
     is_inherited = method is not None and getattr(type(processor), name) is method
-    return is_inherited and name not in vars(processor) and not is_foreign(method)
+    return is_inherited and name not in vars(processor) and not is_replaced(method)
 
 
 class _TextSide:
@@ -102,7 +102,7 @@ class _TextSide:
         if kwargs.get("padding") in (True, "longest", "max_length"):
             texts.append(next(iter(self._placeholders.ids)) * 4)
         ours = self._expanded(texts, kwargs)
-        return ours is None or same_result(ours.data, ours.real_call().data)
+        return ours is None or identical(ours.data, ours.real_call().data)
 
     def _ours(self, texts: list[str], kwargs: Keywords) -> Expanded | None:
         if not all(key in UNDERSTOOD or not value for key, value in kwargs.items()):
@@ -169,13 +169,13 @@ class _TextSide:
         return torch.tensor(types_of(tensor_view(input_ids).view(np.int64)))
 
 
-def call(upstream: Step, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any) -> Any:
+def call(upstream: Function, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any) -> Any:
     own = vars(processor)
     is_copy = hasattr(type(own.get("tokenizer")), "_stands_for")  # a class has called its base
     # The class has this step for the sake of some processors, which have our other steps too.
     is_asked = is_ours(getattr(processor, "_merge_kwargs", None))
     is_theirs = is_copy or not is_asked or torch.compiler.is_compiling() or is_aside() or is_off()
-    if is_theirs or is_foreign(upstream) or not (found := placeholders_of(processor)):
+    if is_theirs or is_replaced(upstream) or not (found := placeholders_of(processor)):
         return upstream(processor, *args, **kwargs)
     before = {**own, **_TextSide(processor, found).replacements()}
     copy = compat.copy_of(type(processor), **before)

@@ -4,11 +4,10 @@ import copy
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...common.wrapping import Step
+from ...common.wrapping import Function, is_replaced
 from ..call import Keywords
 from ..compat import VERSION
 from ..fused.settings import frozen
-from ..overrides import is_foreign
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
@@ -45,7 +44,7 @@ def _read(
 
 
 def merged(
-    upstream: Step, processor: "ProcessorMixin", args: tuple[Any, ...], kwargs: Keywords
+    upstream: Function, processor: "ProcessorMixin", args: tuple[Any, ...], kwargs: Keywords
 ) -> Keywords:
     """What `_merge_kwargs` gives. A value of another type makes another key, and is checked."""
     given = dict(kwargs)
@@ -60,7 +59,7 @@ def merged(
         return upstream(processor, *args, **kwargs)
     result: Keywords = upstream(processor, *args, **kwargs)
     # Before 5.0 upstream empties the caller's nested dicts, and checks no types.
-    if VERSION >= (5, 0) and len(args) < 2 and not is_foreign(upstream):
+    if VERSION >= (5, 0) and len(args) < 2 and not is_replaced(upstream):
         used = {name for group in result.values() if isinstance(group, dict) for name in group}
         of_tokenizer = tuple(used.intersection(initial))
         if len(_merges) >= _REMEMBERED:

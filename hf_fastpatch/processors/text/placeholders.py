@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from ..overrides import is_foreign
+from ...common.wrapping import is_replaced
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast as Tokenizer
@@ -48,7 +48,7 @@ def placeholders_of(processor: "ProcessorMixin") -> Placeholders | None:
     if tokenizer is None or not hasattr(type(tokenizer), "backend_tokenizer"):
         return None
     cls, own = type(tokenizer), vars(tokenizer)
-    if any(name in own or is_foreign(getattr(cls, name, None)) for name in _ENCODING):
+    if any(name in own or is_replaced(getattr(cls, name, None)) for name in _ENCODING):
         return None
     named = tuple([str(getattr(processor, name, None)) for name in _NAMES])
     known = _known.get(tokenizer)

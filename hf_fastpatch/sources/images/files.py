@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from PIL import Image, ImageFile
 
+from ...common.probes import first_use
 from ...plan.pictures import SIDEWAYS, Stored, size_of
 from ...plan.plans import Frame
-from ...report.messages import first_use, has_told_of_difference, is_strict, tell_of_difference
-from ...report.switches import is_off
+from ...report.messages import has_told_of_difference, tell_of_difference
+from ...report.switches import is_off, is_strict
 from ..arrays import as_image, plain
 from ..errors import BadImageData, ForbiddenImage, MissingImage, OversizedImage, UnreadableImage
 from ..locations import FetchUrl, is_url, locate

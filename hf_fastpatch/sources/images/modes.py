@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ...plan.pictures import Pixels, Stored
-from ...report.messages import is_strict, tell_of_difference
+from ...report.messages import tell_of_difference
+from ...report.switches import is_strict
 from ..pillow_memory import grey_as_planes
 from ..views import view_of
 from .depths import fits_in_bytes, grey_in_eight_bits

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ...report.messages import first_use
+from ...common.probes import first_use
 
 try:
     import deflate

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from ...report.messages import first_use, has_said, say_once
+from ...common.probes import first_use
+from ...report.messages import has_said, say_once
 from ..locations import Location
 from ..paths import utf8_name, why_no_media
 

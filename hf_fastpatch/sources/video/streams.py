@@ -11,7 +11,7 @@ import torch
 
 from ...plan.pictures import Picture, Size
 from ...plan.plans import CPU, Frame
-from ...report.messages import is_strict
+from ...report.switches import is_strict
 from ..arrays import array_frame
 from ..locations import Location
 from .decoder import naming, opened, reads_packets, tell_of_alpha, torchcodec_decoders
