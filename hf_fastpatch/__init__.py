@@ -23,10 +23,10 @@ __version__ = "0.3.0"
 
 # Names load on first use, so that `--help`, `enable()` and an idle vLLM plugin never import torch.
 _HOMES = {
-    "FastPatchImageProcessor": ".processors.qwen",
-    "FastPatchImageProcessorPil": ".processors.qwen",
-    "FastPatchQwen2VLVideoProcessor": ".processors.qwen",
-    "FastPatchQwen3VLVideoProcessor": ".processors.qwen",
+    "FastPatchImageProcessor": ".processors.classes",
+    "FastPatchImageProcessorPil": ".processors.classes",
+    "FastPatchQwen2VLVideoProcessor": ".processors.classes",
+    "FastPatchQwen3VLVideoProcessor": ".processors.classes",
     "count_tokens": ".lengths.counting",
     "disable": ".attach.switching",
     "enable": ".attach.switching",

@@ -31,7 +31,7 @@ from workloads import WORKLOADS
 
 from hf_fastpatch import enable
 from hf_fastpatch.engines.native import axes, core, float_axes
-from hf_fastpatch.processors import overrides
+from hf_fastpatch.processors.fused.settings import settings_cache
 from hf_fastpatch.sources import kept_memory
 
 # With these, glibc keeps its memory, so that upstream pays for no page faults, as under tcmalloc.
@@ -103,9 +103,8 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
         for label in order.permutation(list(times)).tolist():
             if seed:
                 # The contenders must not share the turn's taps and sizes.
-                for state in filter(None, overrides._states.values()):
-                    for settings in state.settings.values():
-                        settings.outlines.clear()
+                for settings in settings_cache._values.values():
+                    settings.derived.clear()
                 axes.integer_axis.cache_clear()
                 float_axes.float_axis.cache_clear()
             with switched(label):

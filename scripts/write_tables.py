@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from pages import DOCS, fill_in, table
 
-from hf_fastpatch.attach.patches import PATCHES, PILLOW, PROCESSORS, VLLM
+from hf_fastpatch.attach.patches import PATCHES
+from hf_fastpatch.attach.patching import PILLOW, PROCESSORS, VLLM
 from hf_fastpatch.processors.families import FAMILIES, Family
 
 
@@ -36,7 +37,7 @@ def patches_table() -> str:
         ["; ".join(f"{library}: {', '.join(its)}" for library, its in libraries.items()), *row]
         for row, libraries in names.items()
     ]
-    return table(["Name", "What our step does", "Set by"], rows)
+    return table(["Name", "What our wrapper does", "Set by"], rows)
 
 
 TABLES = {"models": ("models.md", models_table), "patches": ("architecture.md", patches_table)}

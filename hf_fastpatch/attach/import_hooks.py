@@ -7,12 +7,11 @@ from types import ModuleType
 from typing import Any
 
 Undo = Callable[[], object]
-Patch = Callable[[ModuleType], Undo | None]
 
 _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 
 
-class _Loader:
+class _PatchingLoader:
     """The real loader, until the module has been created."""
 
     def __init__(self, real: Any) -> None:
@@ -39,12 +38,12 @@ class _Finder:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+                    spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
                 return spec
         return None
 
 
-def when_imported(name: str, patch: Patch) -> Undo:
+def when_imported(name: str, patch: Callable[[ModuleType], Undo | None]) -> Undo:
     """Call `patch(module)` now if the module is loaded, and otherwise as soon as it is."""
     undos: list[Undo | None] = []
 

@@ -4,6 +4,7 @@ A scope is set in a copy of the context, so it cannot outlive its call, even aft
 It is not inherited by other threads.
 """
 
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple, TypeVar
@@ -34,3 +35,9 @@ def run_in_scope(run: Callable[[], Result], **changes: Any) -> Result:
 def upstream_only(run: Callable[[], Result]) -> Result:
     """Call `run` as if hf_fastpatch were not attached to anything."""
     return run_in_scope(run, bypass=True, steps=None, planned=None)
+
+
+def is_bypassed() -> bool:
+    """Whether a wrapper has to call its original. `torch.compile` cannot trace a scope."""
+    compiler = sys.modules.get("torch.compiler")
+    return not (compiler and compiler.is_compiling()) and current_scope().bypass

@@ -106,24 +106,3 @@ def run_on_copy(instance: Instance, run: Callable[[Instance], Any], **replaced: 
     finally:
         changes = {k: v for k, v in vars(copy).items() if k not in before or v is not before[k]}
         vars(instance).update(changes)
-
-
-def run_with(variable: Any, value: object, run: Callable[[], Any]) -> Any:
-    from contextvars import copy_context
-
-    context = copy_context()
-    context.run(variable.set, value)
-    return context.run(run)
-
-
-def why_too_old() -> str | None:
-    """Why the transformers that is loaded cannot be served, if it cannot."""
-    import sys
-
-    version = sys.modules["transformers"].__version__
-    if tuple(map(int, version.split(".")[:2])) >= (4, 57):
-        return None
-    return (
-        f"hf_fastpatch needs transformers 4.57 or later, and {version} is installed. "
-        'Run: pip install "transformers>=4.57"'
-    )

@@ -8,8 +8,7 @@ from transformers import AutoImageProcessor, AutoProcessor, AutoVideoProcessor
 
 from ..attach.switching import enable
 from ..common.equality import identical
-from ..common.wrapping import run_with
-from ..processors.call import ASIDE, current
+from ..common.scope import upstream_only
 from ..processors.saving import covers
 from .checkpoints import differing_settings, reporting, settings_of, upstream_twin
 
@@ -25,7 +24,7 @@ def _compare_parts(exported: Any, source: Any) -> None:
     kwargs = {"do_resize": True, "input_data_format": "channels_last", "return_tensors": "pt"}
     kwargs |= {"do_sample_frames": False} if is_video else {}
     inputs = [pixels if is_video else pixels[0]]
-    expected = run_with(current, ASIDE, lambda: upstream_twin(source)(inputs, **kwargs))
+    expected = upstream_only(lambda: upstream_twin(source)(inputs, **kwargs))
     if not identical(exported(inputs, **kwargs), expected):
         raise ValueError(f"its {name} gives other values")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..attach.swapping import needs_upstreams_type
+from ..attach.loading import needs_upstreams_type
 from ..attach.switching import attach_for_remote_code
 from ..engines import choice
 from ..engines.native import core as native

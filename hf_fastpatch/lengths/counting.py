@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..attach.swapping import swapped_copy
+from ..attach.loading import swapped_copy
 from ..processors import compat
-from ..processors.call import rehearse
+from ..processors.dispatch import plan_only
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
@@ -22,7 +22,7 @@ def ids_of(
     compat.keywords_of_the_call(kwargs)["return_mm_token_type_ids"] = False  # a fifth of the time
     kwargs |= {"tokenize": True, "return_dict": True}
     run = partial(processor.apply_chat_template, conversation, **kwargs)
-    result = run() if decodes else rehearse(run)[0]
+    result = run() if decodes else plan_only(run)[0]
     (ids,) = result["input_ids"]
     return ids if isinstance(ids, list) else ids.tolist()
 

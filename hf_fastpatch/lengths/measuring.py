@@ -6,8 +6,8 @@ from typing import Any
 
 from ..attach.switching import enable
 from ..cli.terminal import describe
+from ..processors.class_state import state_of
 from ..processors.inputs.images import loader_for
-from ..processors.overrides import state_of
 from ..sources.images.files import open_image
 from .counting import ids_of
 from .layouts import Layout

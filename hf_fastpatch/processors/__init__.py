@@ -1,1 +1,1 @@
-"""Subclasses of transformers' processors, which turn a call into a plan."""
+"""Our wrappers of transformers' processors. Start with `dispatch.py`."""

@@ -10,18 +10,17 @@ from functools import wraps
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, ClassVar, TypeVar
+from typing import Any
 
-import torch
-
-from ..common.wrapping import Function, unpatched
-from . import compat, options, saving
+from ..common.probes import first_use
+from ..common.wrapping import Function, copy_of, unpatched
+from . import compat, dispatch, options, saving
 from .call import Keywords
 from .families import QWEN2_VIDEO, QWEN3_VIDEO, QWEN_IMAGES, Family, family_named, is_of_a_model
-from .inputs import images, videos
+from .inputs import images
 from .options import INSTANCE_OPTIONS
+from .saving import FastPatchMixin
 
-Class = TypeVar("Class", bound=type)
 _PUBLIC = {
     "FastPatchImageProcessor": (QWEN_IMAGES, "torch"),
     "FastPatchImageProcessorPil": (QWEN_IMAGES, "pillow"),
@@ -31,40 +30,19 @@ _PUBLIC = {
 _made: dict[type, type] = {}
 
 
-class FastPatchMixin:
-    """Goes before one of upstream's classes. It keeps no state on the instance but the options."""
-
-    output_dtype: torch.dtype | str | None = None
-    cpu_exact: bool | None = None
-    input_divisor: float | None = None
-
-    _upstream: ClassVar[Any]
-    _family: ClassVar[Family]
-    _auto_class = saving.AutoClass()
-
-    @classmethod
-    def register_for_auto_class(cls, *args: Any, **kwargs: Any) -> None:
-        if saving.is_our_own(cls):
-            saving.register(cls, *args, **kwargs)
-        else:  # a subclass is saved with its own module
-            cls._upstream.register_for_auto_class.__func__(cls, *args, **kwargs)
-
-
-def _init(upstream: Function, part: FastPatchMixin, /, *args: Any, **kwargs: Any) -> None:
+def _init(original: Function, part: FastPatchMixin, /, *args: Any, **kwargs: Any) -> None:
     # Upstream writes min_pixels and max_pixels into the caller's dict, or into the class's.
     size = kwargs.get("size") or getattr(type(part), "size", None)
     if size is not None and not part._family.planar:
         kwargs["size"] = copy.copy(size)
-    upstream(part, *args, **kwargs)
+    original(part, *args, **kwargs)
     compat.forget_options(part, INSTANCE_OPTIONS)
 
 
-def _to_dict(upstream: Function, part: FastPatchMixin, /) -> Keywords:
+def _to_dict(original: Function, part: FastPatchMixin, /) -> Keywords:
     # A Hub export's classes save upstream's type name too, so that they load without trust.
     exported = type(part).__name__.startswith("FastPatch")
-    saved = options.to_dict(
-        upstream, compat.bare(part._upstream, **vars(part)) if exported else part
-    )
+    saved = options.to_dict(original, copy_of(part, part._upstream) if exported else part)
     if exported and (auto_map := vars(part).get("auto_map")):
         saved["auto_map"] = copy.deepcopy(auto_map)
     return saving.as_saved(part, saved)
@@ -105,7 +83,7 @@ def _row_named(name: str) -> tuple[Family, str] | None:
     return family and (family, library)
 
 
-class _Modules:
+class _ModuleFinder:
     """Makes those modules importable, for a process that is given a pickle."""
 
     @classmethod
@@ -124,42 +102,41 @@ class _Modules:
 
 
 __path__: list[str] = []
-sys.meta_path.append(_Modules)
+sys.meta_path.append(_ModuleFinder)
 
 
-def _before(upstream: type, name: str, step: Function) -> Function:
+def _wrapped(upstream: type, name: str, wrapper: Function) -> Function:
+    """A method that gives the wrapper upstream's method, as that is at the time of the call."""
+
     @wraps(unpatched(getattr(upstream, name)))
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return step(getattr(upstream, name), *args, **kwargs)
+    def method(*args: object, **kwargs: object) -> object:
+        return wrapper(getattr(upstream, name), *args, **kwargs)
 
     return method
 
 
+def _preprocess_wrapper(family: Family) -> Function:
+    return dispatch.preprocess_videos if family.is_video else dispatch.preprocess_images
+
+
 def _beneath(upstream: type, family: Family) -> type:
-    """Our `preprocess` goes under a model's own, which may rename its arguments or its result."""
+    """A base with our `preprocess`, since a model's own may rename its arguments or its result."""
     base = next(b for b in upstream.__mro__ if "preprocess" in vars(b) and not is_of_a_model(b))
-    step = _before(base, "preprocess", (videos if family.is_video else images).preprocess)
-    return type(base.__name__, (base,), {"preprocess": step, "__module__": __name__})
+    method = _wrapped(base, "preprocess", _preprocess_wrapper(family))
+    return type(base.__name__, (base,), {"preprocess": method, "__module__": __name__})
 
 
-def with_our_steps(cls: Class) -> Class:
-    """For a class whose first bases are `FastPatchMixin` and one of upstream's."""
-    upstream = cls.__bases__[1]
-    row = compat.row_of(upstream)
-    assert row
-    family, module = row[0], import_module(_module_name(*row))
-    steps = {
-        **(videos if family.is_video else images).STEPS,
-        "__init__": _init,
-        "to_dict": _to_dict,
-    }
-    if family.planar:
-        del steps["preprocess"]
+def _add_wrappers(cls: type, family: Family, library: str) -> None:
+    """Completes a class whose first bases are `FastPatchMixin` and one of upstream's."""
+    upstream, module = cls.__bases__[1], import_module(_module_name(family, library))
+    wrappers: dict[str, Function] = {"__init__": _init, "to_dict": _to_dict}
+    if not family.is_video:
+        wrappers["fetch_images"] = images.fetch_images
+    if not family.planar:
+        wrappers["preprocess"] = _preprocess_wrapper(family)
     source = vars(sys.modules[cls.__module__])["__file__"]
     attributes = {
-        **{
-            name: _before(upstream, name, s) for name, s in steps.items() if hasattr(upstream, name)
-        },
+        **{n: _wrapped(upstream, n, w) for n, w in wrappers.items() if hasattr(upstream, n)},
         **compat.declaring(upstream, INSTANCE_OPTIONS),
         **{"_upstream": upstream, "_family": family},
         # Pickle and inspect go by __qualname__, which stays. A new module resets the line number.
@@ -170,18 +147,22 @@ def with_our_steps(cls: Class) -> Class:
         setattr(cls, name, value)
     names = dict.fromkeys((cls.__name__, cls.__qualname__), cls)
     vars(module).update(names, __file__=source, _theirs=sys.modules[upstream.__module__])
-    return _made.setdefault(upstream, cls)  # type: ignore[return-value]
 
 
 def ours_for(upstream: type) -> Any:
     """Our subclass of one of upstream's classes, or None if we have none."""
-    if upstream not in _made and (row := compat.row_of(upstream)):
-        if row in _PUBLIC.values():
-            import_module(".qwen", __package__)
-        else:
-            body = {"__doc__": upstream.__doc__, "__module__": upstream.__module__}
-            beneath = [_beneath(upstream, row[0])] if row[0].planar else []
-            with_our_steps(type(upstream.__name__, (FastPatchMixin, upstream, *beneath), body))
+    with first_use:
+        if upstream not in _made and (row := compat.row_of(upstream)):
+            if public := next((name for name in _PUBLIC if _PUBLIC[name] == row), None):
+                from . import qwen
+
+                cls = getattr(qwen, public)
+            else:
+                body = {"__doc__": upstream.__doc__, "__module__": upstream.__module__}
+                beneath = [_beneath(upstream, row[0])] if row[0].planar else []
+                cls = type(upstream.__name__, (FastPatchMixin, upstream, *beneath), body)
+            _add_wrappers(cls, *row)
+            _made[upstream] = cls
     return _made.get(upstream)
 
 

@@ -1,7 +1,6 @@
 """What differs between versions of transformers."""
 
 import sys
-from functools import cache
 from importlib import import_module
 from inspect import signature
 from types import ModuleType
@@ -12,13 +11,14 @@ import torch
 import transformers
 from PIL import Image
 
-from ..common.wrapping import unpatched, why_too_old
+from ..common.wrapping import copy_of, new_without_init, unpatched
 from ..plan.pictures import Array, Size
+from ..report.messages import why_transformers_is_too_old
 from ..sources import downloads
 from .families import QWEN_IMAGES, Family, family_of
 
 VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
-if refusal := why_too_old():
+if refusal := why_transformers_is_too_old():
     raise ImportError(refusal)
 
 from transformers import ProcessorMixin as ProcessorMixin
@@ -70,10 +70,9 @@ def goes_image_by_image(upstream: type) -> bool:
 
 
 def arguments_for_one(processor: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Such a class has no step for a batch, so a copy of the processor is asked with one image."""
+    """Such a class has no method for a batch, so a copy of it is asked about one image."""
     arguments = {"return_tensors": kwargs.get("return_tensors")}
-    twin = copy_of(type(processor), **vars(processor))
-    twin._preprocess = lambda _, **given: arguments.update(given) or ([], ())
+    twin = copy_of(processor, _preprocess=lambda _, **given: arguments.update(given) or ([], ()))
     unpatched(class_of(QWEN_IMAGES, "pillow").preprocess)(twin, np.zeros((2, 2, 3)), **kwargs)
     return arguments
 
@@ -84,22 +83,6 @@ def preprocess_one(processor: Any, image: Array, arguments: dict[str, Any]) -> A
     patches, grid = processor._preprocess(image, **arguments)
     result = sys.modules[class_of(QWEN_IMAGES, "pillow").__module__].BatchFeature
     return result({"pixel_values": patches, "image_grid_thw": np.array([grid])})
-
-
-def bare(cls: type, **attributes: Any) -> Any:
-    instance: Any = object.__new__(cls)
-    vars(instance).update(attributes)
-    return instance
-
-
-@cache
-def _without_finaliser(cls: type) -> type:
-    return type(cls.__name__, (cls,), {"__del__": lambda _: None, "__module__": cls.__module__})
-
-
-def copy_of(cls: type, /, **attributes: Any) -> Any:
-    """An instance that shares another's attributes, and so must not release them when it goes."""
-    return bare(_without_finaliser(cls) if hasattr(cls, "__del__") else cls, **attributes)
 
 
 def declared_keywords(cls: Any) -> dict[str, Any]:
@@ -154,7 +137,7 @@ def to_rgb(upstream: type, picture: Image.Image | Array, layout: str | None = No
         if layout == "channels_first":
             return np.asarray(converted)
         return np.asarray(converted).transpose(2, 0, 1) if is_image else converted
-    instance = bare(upstream)
+    instance = new_without_init(upstream)
     process = getattr(instance, "process_image", None) or instance._process_image
     layout = layout if isinstance(picture, Image.Image) else "channels_first"
     return process(picture, do_convert_rgb=True, input_data_format=layout)

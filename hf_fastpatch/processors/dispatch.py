@@ -1,196 +1,229 @@
-"""The course of a call, which images and videos share.
+"""The course of a call of an image or video processor. `dispatch` tells it from top to bottom."""
 
-Our `preprocess` takes the options and gathers the inputs. Upstream's then resolves and checks the
-settings, and hands them to a private step, where ours makes a job of them. If that is declined,
-upstream's `preprocess` runs again, over our fast versions of its shared steps.
-"""
-
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..common.wrapping import ORIGINALS, Function, run_with
+from ..common.scope import Result, current_scope, run_in_scope
+from ..common.wrapping import ORIGINALS, Function, run_on_copy
 from ..engines.engine import forced
 from ..report.counting import note
 from ..report.messages import has_said, say_once
 from ..report.switches import OFF, is_off
 from . import compat
-from .call import (
-    ASIDE,
-    NOT_FUSED,
-    Call,
-    InputKind,
-    Keywords,
-    Medium,
-    Outcome,
-    SubProcessor,
-    current,
-    rehearsed_calls,
-)
-from .inputs.images import naming_colour_modes
+from .call import Call, InvalidInput, InvalidSetting, Keywords, SubProcessor, Unsupported
+from .class_state import state_of
+from .fused.conformance import check_conformance
+from .fused.job import InputKind, Job
+from .fused.planning import plan_call
+from .fused.settings import resolve_settings
+from .inputs import images, videos
 from .inputs.messages import listed
-from .options import applied, divided, leaves, refuse_overlap, take_options
-from .overrides import BadSetting, Doubted, InvalidInput, Unsupported, state_of
+from .options import apply_options, divided, leaves, refuse_overlap, take_options
 from .steps.scope import with_fast_steps
 
-if TYPE_CHECKING:
-    from transformers import BatchFeature
+NOT_FUSED = "this class is not a fused one"
 
 
-_MORE_THAN_PICTURES = "the call has maps, annotations or positional settings"
+class Outcome(NamedTuple):
+    """How a call was made."""
+
+    engine: str
+    reason: str | None
+    inputs: object
+    call: Call | None = None  # None for a class that is not fused
+    job: Job | None = None  # None if upstream's code ran
 
 
-def _fused(call: Call, inputs: Any) -> "BatchFeature":
-    forced()  # here, so that no check can take its error for a reason to fall back
-    if not call.state.overrides_loading:
-        call.inputs = call.medium.gather(call, inputs)
-        if not call.inputs:
-            return compat.no_result()
-        if call.options.out is not None:
-            refuse_overlap(call.options.out, leaves(call.inputs))
-    if is_off():
-        raise Unsupported(OFF)
-    call.state.refuse_overrides(call.processor)
-    if isinstance(resample := call.setting("resample"), int) and not 0 <= resample <= 5:
-        raise BadSetting(f"resample={resample} is not a filter; use a PIL.Image.Resampling")
+def dispatch(
+    original: Function,
+    processor: SubProcessor,
+    inputs: object,
+    args: tuple[object, ...],
+    kwargs: Keywords,
+) -> Any:
+    """Run the fused pass if this call allows it, and upstream's code otherwise."""
+    if torch.compiler.is_compiling():
+        return _run_traceably(original, processor, inputs, args, kwargs)
+    if _is_dispatched(processor):
+        return original(processor, inputs, *args, **kwargs)
+    if (state := state_of(type(processor))) is None:
+        return _run_unfused(original, processor, (inputs, *args), kwargs)
+
+    start, inputs, options = perf_counter(), listed(inputs), take_options(processor, kwargs)
+    plans_only = current_scope().planned is not None
+    call = Call(original, processor, state, args, kwargs, options, plans_only)
     try:
-        result = call.medium.attempt(call)
-    except (BadSetting, Unsupported):
-        raise
-    except Exception:
-        call.medium.check(call, InputKind())  # the cause may be a later transformers
-        raise
-    if call.job is None:
-        raise Unsupported("this version of transformers does not call our step", surprising=True)
+        if not _open_inputs(call, inputs):  # files are measured here, and decoded by the engine
+            return compat.no_result()
+        _check_supported(call)
+        with _suspecting_transformers(call):
+            settings = resolve_settings(call)  # by upstream's own validation, cached by value
+            job = plan_call(call, settings)  # sizes come from a dry run of upstream's code
+        # Once for each kind of call, our result for a small probe is compared with upstream's.
+        job.interleaves = check_conformance(call, job.input_kind, settings)
+    except Unsupported as error:
+        reason = Unsupported(error.reason, error.surprising, error.refusal)  # with no traceback
+    else:
+        result = job.without_values() if plans_only else job.run(options.out)
+        _record(processor, Outcome(job.choice.name, job.choice.reason, inputs, call, job), start)
+        return result
+    result, engine = _run_upstream(call, inputs, reason)
+    _record(processor, Outcome(engine, reason.reason, call.inputs or inputs, call), start)
     return result
 
 
-def _on_cpu(value: Any) -> Any:
+def preprocess_images(
+    original: Function, processor: SubProcessor, /, images: object, *args: object, **kwargs: object
+) -> Any:
+    """The wrapper of an image processor's `preprocess`."""
+    return dispatch(original, processor, images, args, kwargs)
+
+
+def preprocess_videos(
+    original: Function, processor: SubProcessor, /, videos: object, **kwargs: object
+) -> Any:
+    """The wrapper of a video processor's `preprocess`."""
+    return dispatch(original, processor, videos, (), kwargs)
+
+
+def call_processor(
+    original: Function, processor: SubProcessor, /, *args: object, **kwargs: object
+) -> Any:
+    """The wrapper of `__call__`, for a class whose own `preprocess` may never reach the base's."""
+    cls: Any = type(processor)
+    reaches_dispatch = torch.compiler.is_compiling() or cls.preprocess in ORIGINALS
+    if reaches_dispatch or _is_dispatched(processor) or state_of(cls):
+        return original(processor, *args, **kwargs)
+    return _run_unfused(original, processor, args, kwargs)
+
+
+def plan_only(run: Callable[[], Result]) -> tuple[Result, list[Outcome]]:
+    """Call `run`, in which fused calls make no pixel values. Calls are listed, and not counted."""
+    outcomes: list[Outcome] = []
+    return run_in_scope(run, planned=outcomes), outcomes
+
+
+def _is_dispatched(processor: SubProcessor) -> bool:
+    """A call can meet several of our wrappers, on a subclass and on its base. The first decides."""
+    scope = current_scope()
+    return scope.bypass or scope.processor is processor
+
+
+def _open_inputs(call: Call, inputs: object) -> bool:
+    """Fills in `call.inputs`. False for a batch in which no sample has an image."""
+    forced()  # here, so that a mistake in the environment is not taken for a reason to fall back
+    others = *call.args, call.kwargs.get("videos"), call.kwargs.get("image_like_kwargs")
+    if any(other is not None for other in others):
+        raise Unsupported("the call has maps, annotations or positional settings")
+    if call.state.overrides_loading:  # that code expects the inputs as the user gave them
+        return True
+    call.inputs = (videos if call.state.family.is_video else images).open_inputs(call, inputs)
+    if call.options.out is not None:
+        refuse_overlap(call.options.out, leaves(call.inputs))
+    return bool(call.inputs)
+
+
+def _check_supported(call: Call) -> None:
+    if is_off():
+        raise Unsupported(OFF)
+    if override := call.state.override_in(call.processor):
+        raise Unsupported(*override)
+    if isinstance(resample := call.setting("resample"), int) and not 0 <= resample <= 5:
+        raise InvalidSetting(f"resample={resample} is not a filter; use a PIL.Image.Resampling")
+
+
+@contextmanager
+def _suspecting_transformers(call: Call) -> Iterator[None]:
+    """An error may be the fault of a later transformers. If so, the conformance check fails too."""
+    try:
+        yield
+    except (InvalidSetting, Unsupported):
+        raise
+    except Exception:
+        check_conformance(call, InputKind())
+        raise
+
+
+def _run_with_steps(
+    original: Function, processor: SubProcessor, args: tuple[object, ...], kwargs: Keywords
+) -> tuple[Any, str]:
+    """The result of upstream's code over our fast steps, and the engine to name for it."""
+    run = partial(original, processor, *args, **kwargs)
+    inputs = args[0] if args else kwargs.get("images")
+    with images.naming_colour_modes(inputs, kwargs.get("do_convert_rgb"), processor):
+        if is_off():
+            return run_in_scope(run, processor=processor), "upstream"
+        result, steps = with_fast_steps(run, processor)
+    return result, "steps" if steps else "upstream"
+
+
+def _run_unfused(
+    original: Function, processor: SubProcessor, args: tuple[object, ...], kwargs: Keywords
+) -> Any:
+    start = perf_counter()
+    args, kwargs = tuple(map(listed, args)), {name: listed(v) for name, v in kwargs.items()}
+    result, engine = _run_with_steps(original, processor, args, kwargs)
+    inputs = args[0] if args else kwargs.get("images", kwargs.get("videos"))
+    _record(processor, Outcome(engine, NOT_FUSED, inputs), start)
+    return result
+
+
+def _on_cpu(value: object) -> object:
     if isinstance(value, list):
         return [_on_cpu(item) for item in value]
     return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
-def _over_steps(run: Callable[[], Any]) -> tuple[Any, str]:
-    """The result of upstream's code, and the engine to name for it."""
-    if is_off():
-        return run(), "upstream"
-    result, steps = with_fast_steps(run)
-    return result, "steps" if steps else "upstream"
-
-
-def _by_upstream(call: Call, inputs: Any) -> tuple["BatchFeature", str]:
-    kwargs, options, device = call.kwargs, call.options, None
-    with ExitStack() as scope:
-        if call.inputs:
-            inputs, kwargs = call.medium.for_upstream(call, call.inputs, scope)
-        else:
+def _run_upstream(call: Call, inputs: object, reason: Unsupported) -> tuple[Any, str]:
+    """The fallback of a fused class. Our options and our forms of input still work."""
+    kwargs, options, device = dict(call.kwargs), call.options, None
+    methods: Keywords = {}
+    with ExitStack() as temporary_files:
+        if not call.inputs:
             inputs = divided(inputs, options)
+        elif call.state.family.is_video:
+            inputs, methods = videos.to_upstream_input(call, kwargs, temporary_files)
+        else:
+            inputs = images.to_upstream_input(call)
         if options.cpu_exact and not compat.uses_pillow(call.state.upstream):
             first = next(iter(leaves(inputs)), None)
             device = call.setting("device") or getattr(first, "device", "cpu")
-            inputs, kwargs = _on_cpu(inputs), {**kwargs, "device": "cpu"}
+            inputs, kwargs["device"] = _on_cpu(inputs), "cpu"
+        run = partial(_run_with_steps, call.original, args=(inputs, *call.args), kwargs=kwargs)
         try:
-            with naming_colour_modes(inputs, kwargs.get("do_convert_rgb"), call.processor):
-                result, engine = _over_steps(lambda: call.by_upstream(inputs, kwargs))
+            result, engine = (
+                run_on_copy(call.processor, run, **methods) if methods else run(call.processor)
+            )
         except (ArithmeticError, RuntimeError, ValueError) as error:
-            if isinstance(call.declined, Doubted):
-                raise InvalidInput(call.declined.refusal) from error
+            if reason.refusal:
+                raise InvalidInput(reason.refusal) from error
             raise
-    if (key := call.state.family.values_key) in result:
-        result[key] = applied(options, result[key], device)
-    return result, engine
-
-
-def _make(call: Call, inputs: Any) -> tuple["BatchFeature", Outcome | None]:
-    try:
-        result, job = _fused(call, inputs), call.job
-        outcome = Outcome(job.choice.name, job.choice.reason, inputs, call) if job else None
-        return result, outcome
-    except Unsupported as declined:
-        call.job, call.declined = None, declined.with_traceback(None)
-        declined.__context__ = declined.__cause__ = None  # their tracebacks hold this call
-    result, engine = _by_upstream(call, inputs)
-    if call.declined.surprising and not has_said("attaching"):
-        name, reason = type(call.processor).__name__, call.declined.reason
-        message = f"transformers' own code runs for {name}, which is slower: {reason}."
+    if reason.surprising and not has_said("attaching"):
+        name = type(call.processor).__name__
+        message = f"transformers' own code runs for {name}, which is slower: {reason.reason}."
         say_once(message, topic=call.state.upstream)
-    return result, Outcome(engine, call.declined.reason, call.inputs or inputs, call)
+    return apply_options(options, result, device), engine
 
 
-def _traced(
-    upstream: Function, part: SubProcessor, inputs: Any, args: tuple[Any, ...], kwargs: Keywords
-) -> Any:
-    """Upstream's call on the inputs as they are, which a compiler can trace."""
-    options = take_options(part, kwargs)
-    result = upstream(part, divided(inputs, options), *args, **kwargs)
-    for key in ("pixel_values", "pixel_values_videos"):
-        if key in result:
-            result[key] = applied(options, result[key])
-    return result
-
-
-def _record(part: SubProcessor, outcome: Outcome, start: float) -> None:
-    if (rehearsed := rehearsed_calls.get()) is not None:
-        return rehearsed.append(outcome)
-    job = outcome.call and outcome.call.job
-    pictures = job.pictures if job else len(leaves(outcome.inputs))
-    note(type(part).__name__, outcome.engine, outcome.reason, pictures, perf_counter() - start)
-
-
-def _unfused(part: SubProcessor, run: Callable[[], Any], inputs: Any, kwargs: Keywords) -> Any:
-    start = perf_counter()
-    with naming_colour_modes(inputs, kwargs.get("do_convert_rgb"), part):
-        result, engine = run_with(current, part, partial(_over_steps, run))
-    _record(part, Outcome(engine, NOT_FUSED, inputs), start)
-    return result
-
-
-def _has_entered(part: SubProcessor) -> bool:
-    """We may be attached in both ways, and before `__call__` as well as `preprocess`."""
-    call = current.get()
-    return call is ASIDE or call is part or (isinstance(call, Call) and call.processor is part)
-
-
-def call_unfused(upstream: Function, part: SubProcessor, /, *args: Any, **kwargs: Any) -> Any:
-    """Our `__call__`, for a class whose own `preprocess` may never reach the base's."""
-    is_ours = torch.compiler.is_compiling() or type(part).preprocess in ORIGINALS  # type: ignore[attr-defined]
-    if is_ours or _has_entered(part) or state_of(type(part)):
-        return upstream(part, *args, **kwargs)
-    args, kwargs = tuple(map(listed, args)), {name: listed(v) for name, v in kwargs.items()}
-    inputs = args[0] if args else kwargs.get("images", kwargs.get("videos"))
-    return _unfused(part, partial(upstream, part, *args, **kwargs), inputs, kwargs)
-
-
-def enter(
-    medium: Medium,
-    upstream: Function,
-    part: SubProcessor,
-    inputs: Any,
-    args: tuple[Any, ...],
+def _run_traceably(
+    original: Function,
+    processor: SubProcessor,
+    inputs: object,
+    args: tuple[object, ...],
     kwargs: Keywords,
-) -> "BatchFeature":
-    """Our `preprocess`."""
-    if torch.compiler.is_compiling():
-        return _traced(upstream, part, inputs, args, kwargs)
-    if _has_entered(part):
-        return upstream(part, inputs, *args, **kwargs)
-    start, inputs = perf_counter(), listed(inputs)
-    if (state := state_of(type(part))) is None:
-        return _unfused(part, partial(upstream, part, inputs, *args, **kwargs), inputs, kwargs)
-    others = *args, kwargs.get("videos"), kwargs.get("image_like_kwargs")
-    if any(other is not None for other in others):
-        run = partial(_traced, upstream, part, inputs, args, kwargs)
-        result, engine = run_with(current, ASIDE, partial(_over_steps, run))
-        _record(part, Outcome(engine, _MORE_THAN_PICTURES, inputs), start)
-        return result
-    call = Call(part, state, medium, take_options(part, kwargs), kwargs, upstream, args)
-    call.plans_only = rehearsed_calls.get() is not None
-    result, outcome = run_with(current, call, partial(_make, call, inputs))
-    if outcome:
-        _record(part, outcome, start)
-    return result
+) -> Any:
+    """Upstream's call on the inputs as they are, which `torch.compile` can trace."""
+    options = take_options(processor, kwargs)
+    return apply_options(options, original(processor, divided(inputs, options), *args, **kwargs))
+
+
+def _record(processor: SubProcessor, outcome: Outcome, start: float) -> None:
+    if (planned := current_scope().planned) is not None:
+        return planned.append(outcome)
+    count = outcome.job.pictures if outcome.job else len(leaves(outcome.inputs))
+    note(type(processor).__name__, outcome.engine, outcome.reason, count, perf_counter() - start)

@@ -12,21 +12,22 @@ from ..plan.pictures import Size
 from ..report.tables import Row, Table
 from ..sources.arrays import is_array
 from . import compat
-from .call import NOT_FUSED, Call, Keywords, Outcome, SubProcessor, is_attached, rehearse
+from .call import Call, Keywords, SubProcessor
+from .class_state import is_attached, state_of
+from .dispatch import NOT_FUSED, Outcome, plan_only
 from .full import GROUPS
 from .fused.job import Job
 from .fused.settings import layout_of, token_of
-from .inputs import images as image
-from .inputs.frames import Reading, read_frame
+from .inputs import images as image_inputs
+from .inputs.frames import ReadSettings, read_frame
 from .options import INSTANCE_OPTIONS
-from .overrides import state_of
 
 _OFF = "hf_fastpatch is not on for it; "
 _ORDINARY_SIDE = 512
 
 
 @dataclass(frozen=True)
-class Record(Row):
+class InputRecord(Row):
     """One image or video. Sizes are (height, width), and the grid is (time, height, width)."""
 
     size: Size | None
@@ -49,14 +50,14 @@ class Readiness(Row):
     reason: str | None
 
 
-def _records_of(job: Job) -> list[Record]:
+def _records_of(job: Job) -> list[InputRecord]:
     choice, (depth, side), layout = job.choice, job.settings.token, job.plan.layout
     records = []
     for clip in job.plan.clips:
         time, height, width = grid = clip.grid(layout)
         tokens = -(-time // depth) * height * width // side**2
         how = choice.name, choice.isa, choice.reason
-        record = Record(clip.size, clip.geometry.resized, grid, tokens, *how)
+        record = InputRecord(clip.size, clip.geometry.resized, grid, tokens, *how)
         records.append(replace(record, grid=None, tokens=None) if layout.planar else record)
     return records
 
@@ -66,7 +67,7 @@ def _size_of_input(call: Call | None, item: object) -> Size | None:
     if isinstance(picture, Image.Image):
         return picture.height, picture.width
     if call and call.inputs and is_array(picture):
-        return read_frame("input", picture, Reading.of(call)).size
+        return read_frame("input", picture, ReadSettings.of(call)).size
     return None
 
 
@@ -74,23 +75,23 @@ def _is_for_video(part: SubProcessor) -> bool:
     return any(cls.__name__ == "BaseVideoProcessor" for cls in type(part).__mro__)
 
 
-def _records_of_upstream(part: SubProcessor, outcome: Outcome, result: Any) -> list[Record]:
+def _records_of_upstream(part: SubProcessor, outcome: Outcome, result: Any) -> list[InputRecord]:
     call, how = outcome.call, (outcome.engine, None, f"upstream's own code runs: {outcome.reason}")
     keys = list(result) if isinstance(result, Mapping) else []
     grids: list[Any] = next((result[k].tolist() for k in keys if k.endswith("grid_thw")), [])
     if not _is_for_video(part):
-        inputs = image.flatten(outcome.inputs)
+        inputs = image_inputs.flatten(outcome.inputs)
     elif call and call.inputs:
         inputs = call.inputs
     else:
         inputs = [None] * max(len(grids), 1)
     sizes = [_size_of_input(call, item) for item in inputs]
     if not call or len(grids) != len(sizes):
-        return [Record(size, None, None, None, *how) for size in sizes]
+        return [InputRecord(size, None, None, None, *how) for size in sizes]
     patch = layout_of(call.state.family, part, call.kwargs).patch
     _, side = token_of(call.state.family, part, call.kwargs)
     return [
-        Record(size, (h * patch, w * patch), (t, h, w), t * h * w // side**2, *how)
+        InputRecord(size, (h * patch, w * patch), (t, h, w), t * h * w // side**2, *how)
         for size, (t, h, w) in zip(sizes, grids, strict=True)
     ]
 
@@ -111,23 +112,21 @@ def _entries(part: SubProcessor) -> list[Function]:
     return [vars(cls)["preprocess"] for cls in type(part).__mro__ if "preprocess" in vars(cls)]
 
 
-def _explain_part(part: SubProcessor, inputs: object, kwargs: Keywords) -> list[Record]:
+def _explain_part(part: SubProcessor, inputs: object, kwargs: Keywords) -> list[InputRecord]:
     if reason := _why_not_ours(part):
         raise TypeError(f"cannot explain a call of {type(part).__name__}: {reason}")
     # A user's own `preprocess` might work on the values, which a fused call does not make here.
     entries = [entry for entry in _entries(part) if not is_replaced(entry)] or _entries(part)
     entry: Any = entries[0] if state_of(type(part)) else type(part).__call__
     # Only running upstream's code can tell what an override does.
-    result, outcomes = rehearse(lambda: entry(part, inputs, **kwargs))
+    result, outcomes = plan_only(lambda: entry(part, inputs, **kwargs))
     if not outcomes and not state_of(type(part)):
         outcomes = [Outcome("upstream", "it has a `__call__` of its own", inputs)]
     return [
         record
         for outcome in outcomes
         for record in (
-            _records_of(outcome.call.job)
-            if outcome.call and outcome.call.job
-            else _records_of_upstream(part, outcome, result)
+            _records_of(outcome.job) if outcome.job else _records_of_upstream(part, outcome, result)
         )
     ]
 
@@ -161,13 +160,26 @@ def _keywords_for(processor: Any, name: str, kwargs: Keywords) -> Keywords:
 
 
 def explain(processor: Any, images: Any = None, *, videos: Any = None, **kwargs: Any) -> Table:
-    """One record for each image, then each video, as the same call would process them.
+    """Say what a call would do with each image and video, without decoding them.
 
-    `processor` is a full processor, or its image or video part; a video part takes its videos as
-    the second argument. With no input, there is one record for each part, which says whether it is
-    ours and which engine is ready. The list prints as a table.
+    Args:
+        processor: A full processor, or its image or video processor.
+        images: As the call takes them. A video processor takes its videos here.
+        videos: As a full processor's call takes them.
+        **kwargs: The call's other arguments.
+
+    Returns:
+        A list that prints as a table, with a record for each image and then each video. With no
+        input, it has a record for each sub-processor, which says which engine is ready.
+
+    Example:
+        >>> from PIL import Image
+        >>> from hf_fastpatch import FastPatchImageProcessor, explain
+        >>> (record,) = explain(FastPatchImageProcessor(), Image.new("RGB", (640, 480)))
+        >>> record.resized, record.tokens
+        ((476, 644), 391)
     """
-    records: Table[Any] = Table(kind=Record)
+    records: Table[Any] = Table(kind=InputRecord)
     if images is None and videos is None:
         names = [name for name in GROUPS if getattr(processor, name, None) is not None]
         for name in names or ["image_processor"]:

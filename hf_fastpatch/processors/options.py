@@ -1,32 +1,31 @@
 """The call options that upstream does not have."""
 
 from collections.abc import Iterable
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
+from ..common.scope import current_scope
 from ..common.wrapping import Function
+from ..plan.pictures import Array
 from ..sources.pillow_memory import blocks_of
 
 # Those that may also be set on an instance, and that a full processor passes on.
 INSTANCE_OPTIONS = ("output_dtype", "cpu_exact", "input_divisor")
 _OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# Set by a caller that wants uint8 when it turns scaling off, whatever `output_dtype` says.
-keeps_levels = ContextVar("keeps_levels", default=False)
 
 
 class Options(NamedTuple):
     output_dtype: torch.dtype | None = None
     cpu_exact: bool = False
     input_divisor: float | None = None
-    out: Any = None
+    out: Array | None = None
 
 
-def take_options(processor: Any, kwargs: dict[str, Any]) -> Options:
-    """Removes them from `kwargs`."""
+def take_options(processor: object, kwargs: dict[str, Any]) -> Options:
+    """Our options, from the call or else from the processor. They are removed from `kwargs`."""
     dtype, cpu_exact, divisor = [
         getattr(processor, name, None) if (value := kwargs.pop(name, None)) is None else value
         for name in INSTANCE_OPTIONS
@@ -38,13 +37,14 @@ def take_options(processor: Any, kwargs: dict[str, Any]) -> Options:
     if divisor is not None and not (isinstance(divisor, (int, float)) and 1 <= divisor < 2**24):
         raise ValueError(f"input_divisor must be a number from 1 up, such as 255, not {divisor!r}")
     is_unscaled = kwargs.get("do_rescale") is False and kwargs.get("do_normalize") is False
-    if dtype and is_unscaled and not torch.compiler.is_compiling() and keeps_levels.get():
+    if dtype and is_unscaled and not torch.compiler.is_compiling() and current_scope().keeps_uint8:
         dtype = None
     return Options(dtype, bool(cpu_exact), divisor, kwargs.pop("out", None))
 
 
-def to_dict(upstream: Function, processor: object, /) -> dict[str, Any]:
-    saved = {k: v for k, v in upstream(processor).items() if k not in INSTANCE_OPTIONS}
+def to_dict(original: Function, processor: object, /) -> dict[str, Any]:
+    """The wrapper of `to_dict`. Our options are never saved, as upstream could not load them."""
+    saved = {k: v for k, v in original(processor).items() if k not in INSTANCE_OPTIONS}
     # An export that was loaded without trust names remote code, which is not saved with it.
     if "auto_map" in saved:
         entries = saved["auto_map"].items()
@@ -56,7 +56,7 @@ def to_dict(upstream: Function, processor: object, /) -> dict[str, Any]:
     return saved
 
 
-def divided(inputs: Any, options: Options) -> Any:
+def divided(inputs: object, options: Options) -> object:
     """Inputs that we have not read, divided as `input_divisor` asks."""
     if not (divisor := options.input_divisor):
         return inputs
@@ -75,14 +75,15 @@ def divided(inputs: Any, options: Options) -> Any:
     )
 
 
-def leaves(value: Any) -> list[Any]:
+def leaves(value: object) -> list[Any]:
+    """The items of nested lists, in one flat list."""
     if isinstance(value, (list, tuple)):
         return [leaf for item in value for leaf in leaves(item)]
     return [value]
 
 
 def checked_out(
-    out: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    out: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     if isinstance(out, np.ndarray) and out.flags.writeable and out.flags.c_contiguous:
         out = torch.from_numpy(out)
@@ -97,7 +98,7 @@ def checked_out(
     return out
 
 
-def _addresses(value: Any) -> range:
+def _addresses(value: object) -> range:
     """From the lowest byte that it occupies to the highest."""
     if isinstance(value, Image.Image) and value.readonly and value.mode in ("RGB", "RGBA", "RGBX"):
         value = next(iter(blocks_of(value) or ()), None)  # it may have been made from an array
@@ -112,7 +113,7 @@ def _addresses(value: Any) -> range:
     return range(first + low, first + high + value.itemsize)
 
 
-def refuse_overlap(out: Any, pictures: Iterable[Any]) -> None:
+def refuse_overlap(out: Array, pictures: Iterable[object]) -> None:
     written = _addresses(out)
     for read in map(_addresses, pictures):
         if read.start < written.stop and written.start < read.stop:
@@ -122,7 +123,7 @@ def refuse_overlap(out: Any, pictures: Iterable[Any]) -> None:
             )
 
 
-def as_returned(values: torch.Tensor, as_array: bool) -> Any:
+def as_returned(values: torch.Tensor, as_array: bool) -> Array:
     if not as_array:
         return values
     if values.dtype == torch.bfloat16:
@@ -130,19 +131,16 @@ def as_returned(values: torch.Tensor, as_array: bool) -> Any:
     return values.numpy()
 
 
-def apart(piece: torch.Tensor) -> torch.Tensor:
+def with_own_storage(piece: torch.Tensor) -> torch.Tensor:
     """The same memory in a storage of its own, so that its pickle does not hold the whole batch."""
     is_whole = piece.nbytes >= piece.untyped_storage().nbytes()
     return piece.detach() if is_whole else torch.from_dlpack(piece)
 
 
-def applied(options: Options, values: Any, device: Any = None) -> Any:
-    """The pixel values that upstream's own code has made, as the options would have them."""
-    if device is None and options.output_dtype is None and options.out is None:
-        return values
+def _converted(options: Options, values: Any, device: Any = None) -> Any:
     as_list = isinstance(values, list)
     if as_list and options.out is None:  # its pictures may differ in size
-        return [applied(options, item, device) for item in values]
+        return [_converted(options, item, device) for item in values]
     as_array = isinstance(values[0] if as_list else values, np.ndarray)
     tensor = torch.stack([*map(torch.as_tensor, values)]) if as_list else torch.as_tensor(values)
     tensor = tensor.to(device=device, dtype=options.output_dtype)
@@ -150,3 +148,12 @@ def applied(options: Options, values: Any, device: Any = None) -> Any:
         tensor = checked_out(options.out, tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
     returned = as_returned(tensor, as_array)
     return list(returned) if as_list else returned
+
+
+def apply_options(options: Options, result: Any, device: torch.device | str | None = None) -> Any:
+    """A result of upstream's own code, with its pixel values as the options ask for them."""
+    if device is not None or options.output_dtype is not None or options.out is not None:
+        for key in ("pixel_values", "pixel_values_videos"):
+            if key in result:
+                result[key] = _converted(options, result[key], device)
+    return result

@@ -1,10 +1,10 @@
-"""The public classes. `classes.py` makes the other families' in the same way."""
+"""The public classes. `classes.py` adds our wrappers to them, so import them from the package."""
 
 from typing import TYPE_CHECKING
 
-from .classes import FastPatchMixin, with_our_steps
 from .compat import class_of
 from .families import QWEN2_VIDEO, QWEN3_VIDEO, QWEN_IMAGES
+from .saving import FastPatchMixin
 
 if TYPE_CHECKING:
     from transformers import Qwen2VLImageProcessor as _Images
@@ -16,7 +16,6 @@ else:  # transformers 5.4 renamed the image classes
     _Qwen2Videos, _Qwen3Videos = class_of(QWEN2_VIDEO), class_of(QWEN3_VIDEO)
 
 
-@with_our_steps
 class FastPatchImageProcessor(FastPatchMixin, _Images):
     """Qwen-VL's image processor, which resizes, normalises and cuts patches in one pass.
 
@@ -30,7 +29,11 @@ class FastPatchImageProcessor(FastPatchMixin, _Images):
 
     A call takes the same arguments, and `out`, a tensor to write into.
 
+    Returns:
+        A processor whose calls return a `BatchFeature`, as upstream's do.
+
     Example:
+        >>> from hf_fastpatch import FastPatchImageProcessor
         >>> from PIL import Image
         >>> processor = FastPatchImageProcessor(output_dtype="bfloat16")
         >>> processor(Image.new("RGB", (112, 56)))["pixel_values"].shape
@@ -38,7 +41,6 @@ class FastPatchImageProcessor(FastPatchMixin, _Images):
     """
 
 
-@with_our_steps
 class FastPatchImageProcessorPil(FastPatchMixin, _PillowImages):
     """Qwen-VL's image processor with Pillow's arithmetic, which `use_fast=False` loads.
 
@@ -46,14 +48,17 @@ class FastPatchImageProcessorPil(FastPatchMixin, _PillowImages):
         output_dtype: Write the values in this type, such as `torch.float16`.
         **kwargs: Upstream's settings, such as `size` and `patch_size`.
 
+    Returns:
+        A processor whose calls return a `BatchFeature`, as upstream's do.
+
     Example:
+        >>> from hf_fastpatch import FastPatchImageProcessorPil
         >>> from PIL import Image
         >>> FastPatchImageProcessorPil()(Image.new("RGB", (112, 56)))["pixel_values"].shape
         (32, 1176)
     """
 
 
-@with_our_steps
 class FastPatchQwen2VLVideoProcessor(FastPatchMixin, _Qwen2Videos):
     """The video processor of Qwen2-VL and Qwen2.5-VL. It decodes a file one frame at a time.
 
@@ -63,7 +68,11 @@ class FastPatchQwen2VLVideoProcessor(FastPatchMixin, _Qwen2Videos):
         cpu_exact: On a GPU, give upstream's CPU bits.
         **kwargs: Upstream's settings, such as `size` and `do_sample_frames`.
 
+    Returns:
+        A processor whose calls return a `BatchFeature`, as upstream's do.
+
     Example:
+        >>> from hf_fastpatch import FastPatchQwen2VLVideoProcessor
         >>> import torch
         >>> frames = torch.zeros((4, 3, 336, 448), dtype=torch.uint8)
         >>> FastPatchQwen2VLVideoProcessor()(frames)["video_grid_thw"].tolist()
@@ -71,7 +80,6 @@ class FastPatchQwen2VLVideoProcessor(FastPatchMixin, _Qwen2Videos):
     """
 
 
-@with_our_steps
 class FastPatchQwen3VLVideoProcessor(FastPatchMixin, _Qwen3Videos):
     """The video processor of Qwen3-VL and later. It decodes a file one frame at a time.
 
@@ -81,7 +89,11 @@ class FastPatchQwen3VLVideoProcessor(FastPatchMixin, _Qwen3Videos):
         cpu_exact: On a GPU, give upstream's CPU bits.
         **kwargs: Upstream's settings, such as `size` and `fps`.
 
+    Returns:
+        A processor whose calls return a `BatchFeature`, as upstream's do.
+
     Example:
+        >>> from hf_fastpatch import FastPatchQwen3VLVideoProcessor
         >>> import torch
         >>> frames = torch.zeros((4, 3, 320, 448), dtype=torch.uint8)
         >>> processor = FastPatchQwen3VLVideoProcessor(do_sample_frames=False)

@@ -1,13 +1,15 @@
-"""How a processor comes to be saved with the remote code, by `register_for_auto_class`."""
+"""The base of our subclasses, which `register_for_auto_class` makes save the remote code too."""
 
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
+
+import torch
 
 from . import compat
-from .families import family_named
+from .families import Family, family_named
 
 MODULE = "fastpatch"
 _STAGED = f"{__name__}_staged"
@@ -89,3 +91,22 @@ def as_saved(part: Any, settings: dict[str, Any]) -> dict[str, Any]:
     if _is_published(part):
         settings["auto_map"] = {**settings.get("auto_map", {}), **auto_map(part)}
     return settings
+
+
+class FastPatchMixin:
+    """The first base of each of our subclasses. An instance keeps only the options."""
+
+    output_dtype: torch.dtype | str | None = None
+    cpu_exact: bool | None = None
+    input_divisor: float | None = None
+
+    _upstream: ClassVar[Any]
+    _family: ClassVar[Family]
+    _auto_class = AutoClass()
+
+    @classmethod
+    def register_for_auto_class(cls, *args: Any, **kwargs: Any) -> None:
+        if is_our_own(cls):
+            register(cls, *args, **kwargs)
+        else:  # a subclass is saved with its own module
+            cls._upstream.register_for_auto_class.__func__(cls, *args, **kwargs)

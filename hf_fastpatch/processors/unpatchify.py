@@ -12,7 +12,7 @@ from .fused.settings import layout_of
 Grid = tuple[int, int, int]
 
 
-def _family(part: Any) -> Family:
+def _family(part: object) -> Family:
     for cls in type(part).__mro__:
         if (family := family_named(cls.__name__)) and not family.planar:
             return family
@@ -71,11 +71,24 @@ def _split(values: torch.Tensor, grids: list[Grid], layout: Layout) -> list[torc
 
 
 def unpatchify(pixel_values: Any, grid_thw: Any, processor: Any, **kwargs: Any) -> list[Any]:
-    """Undo the patch layout and the normalisation.
+    """Undo the patch layout and the normalisation, to show what the model sees.
 
-    Returns a Pillow image for each image, or a list of them for each video. `grid_thw` is the
-    call's grids or, for a model that has none, its position ids or spatial shapes. `processor` is
-    a full processor or one of its parts; `kwargs` are any settings that the call overrode.
+    Args:
+        pixel_values: The pixel values that the processor returned.
+        grid_thw: The call's grids or, if the model has none, its position ids or spatial shapes.
+        processor: A full processor, or its image or video processor.
+        **kwargs: Any settings that the call overrode.
+
+    Returns:
+        A Pillow image for each image, or a list of them for each video.
+
+    Example:
+        >>> from PIL import Image
+        >>> from hf_fastpatch import FastPatchImageProcessor, unpatchify
+        >>> processor = FastPatchImageProcessor()
+        >>> result = processor(Image.new("RGB", (640, 480)))
+        >>> unpatchify(result["pixel_values"], result["image_grid_thw"], processor)[0].size
+        (644, 476)
     """
     if isinstance(pixel_values, list):
         pixel_values = torch.stack([torch.as_tensor(item) for item in pixel_values])

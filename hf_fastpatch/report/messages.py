@@ -47,3 +47,13 @@ def tell_of_difference(name: str, traits: Sequence[str], upstream: str) -> None:
         "from theirs on purpose. Set HF_FASTPATCH_STRICT=1 to get theirs. This is said only once.",
         topic=_TOPIC,
     )
+
+
+def why_transformers_is_too_old() -> str | None:
+    version = sys.modules["transformers"].__version__
+    if tuple(map(int, version.split(".")[:2])) >= (4, 57):
+        return None
+    return (
+        f"hf_fastpatch needs transformers 4.57 or later, and {version} is installed. "
+        'Run: pip install "transformers>=4.57"'
+    )

@@ -32,8 +32,7 @@ from transformers.models.auto.image_processing_auto import (
 from transformers.processing_utils import ProcessorMixin
 
 from hf_fastpatch import disable, enable, explain, swap_in
-from hf_fastpatch.attach import vllm_plugin as plugin
-from hf_fastpatch.attach.switching import attach_in_place
+from hf_fastpatch.attach.switching import attach_in_place, vllm_plugin
 
 MODEL_TYPES = [k for k, v in IMAGE_PROCESSOR_MAPPING_NAMES.items() if "Qwen2VLImage" in str(v)]
 
@@ -230,7 +229,7 @@ def test_saved_files_are_byte_identical(checkpoint, tmp_path, use_fast, how):
 @pytest.mark.parametrize(("value", "on"), [(None, False), ("0", False), ("1", True)])
 def test_the_vllm_plugin_is_opt_in(checkpoints, monkeypatch, value, on):
     monkeypatch.setattr(os, "environ", {**os.environ, "HF_FASTPATCH_VLLM": value or ""})
-    assert plugin.register() is None  # anything else would claim to be a platform
+    assert vllm_plugin() is None  # anything else would claim to be a platform
     loaded = AutoImageProcessor.from_pretrained(checkpoints["qwen3_vl"])
     assert type(loaded) is Fast._upstream and explain(loaded)[0].ours == on
 

@@ -11,6 +11,7 @@ from hf_fastpatch.attach.patches import PATCHES
 
 # Besides those that we patch, every name of transformers that we use, public or not.
 USED = [
+    *("_preprocess_image_like_inputs", "_preprocess", "_decode_and_sample_videos"),
     *("rescale_and_normalize", "VIDEO_DECODERS", "SizeDict", "httpx", "requests", "tvF"),
     *("ImageProcessingMixin", "IMAGE_PROCESSOR_MAPPING_NAMES", "IMAGE_PROCESSOR_MAPPING"),
     *("model_type_to_module_name", "_extra_content", "process_image", "_process_image"),

@@ -20,8 +20,8 @@ from support.interrupts import interrupt_everywhere
 from transformers import AutoProcessor
 
 from hf_fastpatch import disable
-from hf_fastpatch.attach import vllm_plugin as plugin
-from hf_fastpatch.attach.switching import attach_in_place, attach_to_call
+from hf_fastpatch.attach.loading import wrap_call
+from hf_fastpatch.attach.switching import attach_in_place, vllm_plugin
 from hf_fastpatch.common.wrapping import rebound
 from hf_fastpatch.integrations.vllm import loading as seen
 from hf_fastpatch.processors.options import keeps_levels
@@ -248,7 +248,7 @@ def test_a_later_vllm_runs_its_own_code(vllm, monkeypatch, change):
     assert len(warnings) == 1 and vllm.classes["http"] is Connector
 
 
-@pytest.mark.parametrize("switch_on", [attach_in_place, plugin.register])
+@pytest.mark.parametrize("switch_on", [attach_in_place, vllm_plugin])
 def test_an_older_vllm_is_told_which_version_is_needed(vllm, monkeypatch, switch_on):
     monkeypatch.setenv("HF_FASTPATCH_VLLM", "1")
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version_tuple__=(0, 33, 0)))
@@ -263,10 +263,10 @@ def test_an_older_vllm_is_told_which_version_is_needed(vllm, monkeypatch, switch
 @pytest.mark.parametrize("version", [(0, 34, 0), (1, 0, 0), (0, 1, "dev7"), (0, 0, "dev")])
 def test_the_plugin_says_that_it_ran(vllm, monkeypatch, capsys, version):
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version_tuple__=version))
-    plugin.register()
+    vllm_plugin()
     assert not capsys.readouterr().err
     monkeypatch.setenv("HF_FASTPATCH_VLLM", "1")
-    plugin.register()
+    vllm_plugin()
     assert f"vLLM plugin ran in process {os.getpid()}" in capsys.readouterr().err
     assert vllm.classes["http"] is not Connector
 
@@ -312,7 +312,7 @@ def test_a_pooled_tokenizer_is_given_short_runs(vllm, checkpoints, monkeypatch, 
     data = {"images": [RGB, RGB.resize((300, 300))], "text": [processor.image_token] * 2}
     expected = Context().call_hf_processor(processor, data, padding)["input_ids"]
     attach_in_place()
-    attach_to_call(type(processor))  # a model's own `__call__` would get it only in its first call
+    wrap_call(type(processor))  # a model's own `__call__` would get it only in its first call
     counts, shortened = [], text.shortened
     monkeypatch.setattr(text, "shortened", lambda *args: counts.append(1) or shortened(*args))
     for _ in range(2):

@@ -15,7 +15,7 @@ from support import ARRAY_LAYOUTS, TRANSFORMERS, counted, noise
 from transformers import BaseImageProcessor, BaseVideoProcessor
 
 import hf_fastpatch
-from hf_fastpatch.processors.overrides import state_of
+from hf_fastpatch.processors.class_state import state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROUNDS = max(1, int(os.environ.get("HF_FASTPATCH_TEST_EXAMPLES", 40)) // 40)

@@ -29,8 +29,8 @@ from support import (
 
 from hf_fastpatch import enable, explain
 from hf_fastpatch.engines.native import engine as native
-from hf_fastpatch.processors.fused import patches as outlines
-from hf_fastpatch.processors.inputs import images as image
+from hf_fastpatch.processors.fused import patches
+from hf_fastpatch.processors.fused import settings as resolving
 
 INPUTS = noise(4, 70, 90, 3)
 torch_classes = pytest.mark.parametrize("cls", [Fast, Video2, Video3])
@@ -125,10 +125,7 @@ def assert_upstream_runs_and_says_so_once(cls):
 def test_a_later_version_that_does_something_else(monkeypatch, cls, name, body):
     assert_parity(INPUTS, cls=cls)
     later_version(monkeypatch, cls, name, body)
-    if name == "preprocess" and cls is not Fast:  # which runs round our step at every call
-        assert_parity(INPUTS, cls=cls)
-    else:
-        assert_upstream_runs_and_says_so_once(cls)
+    assert_upstream_runs_and_says_so_once(cls)
 
 
 @torch_classes
@@ -198,8 +195,8 @@ def test_a_repeated_call_asks_upstream_nothing(monkeypatch):
     expected = processor(picture())
     pickle.dumps(processor)
     enable()
-    monkeypatch.setattr(image, "resolve", None)
-    monkeypatch.setattr(outlines, "dry_run", None)
+    monkeypatch.setattr(resolving, "_capture_arguments", None)
+    monkeypatch.setattr(patches, "dry_run", None)
     assert_same(processor(picture()), expected)
     assert explain(processor, picture())[0].engine == "native"
 

@@ -28,9 +28,10 @@ from transformers import video_utils
 from transformers.image_utils import SizeDict
 
 import hf_fastpatch
+from hf_fastpatch.common import probes
+from hf_fastpatch.common.caching import Cache
 from hf_fastpatch.processors.steps import conversion as pictures
-from hf_fastpatch.processors.steps import normalising, strides, validating
-from hf_fastpatch.processors.steps import probes as taken
+from hf_fastpatch.processors.steps import normalising, strides
 from hf_fastpatch.processors.steps.scope import with_fast_steps
 from hf_fastpatch.processors.steps.writing import pack
 
@@ -59,7 +60,7 @@ Tiling = class_of("LlavaNext")
 
 @pytest.fixture(autouse=True)
 def nothing_learnt(monkeypatch):
-    monkeypatch.setattr(taken, "_learnt", {})
+    monkeypatch.setattr(probes, "results", Cache(4096))
     monkeypatch.setattr(normalising, "_FEWEST_IN_PLANES", 0)
 
 
@@ -241,27 +242,6 @@ def test_an_error_is_upstreams():
     assert str(actual.value) == str(expected.value)
 
 
-def test_only_keywords_that_have_passed_go_unchecked():
-    checked = []
-
-    def upstream(schema, keywords):
-        checked.append(keywords)
-        if keywords["on"] is not True:
-            raise TypeError("not a bool")
-
-    def calls():
-        for _ in range(2):
-            validating.validate(upstream, dict, {"on": True})
-            with pytest.raises(TypeError, match="not a bool"):
-                validating.validate(upstream, dict, {"on": 1})
-        assert len(checked) == 3
-        validating.validate(upstream, list, {"on": True})
-
-    with_fast_steps(calls)
-    validating.validate(upstream, dict, {"on": True})
-    assert len(checked) == 5
-
-
 def test_the_scope_ends_with_the_call_even_one_that_fails():
     kernel, processor = resize_kernel(), Tiling()
     with hf_fastpatch.enable():
@@ -269,10 +249,10 @@ def test_the_scope_ends_with_the_call_even_one_that_fails():
         with pytest.raises((TypeError, ValueError)):
             processor(object())
         assert resize_kernel() is kernel
-        taken._learnt.clear()
+        probes.results.clear()
         converter(processor)(picture(*SIZE))
         processor.rescale_and_normalize(batch("planes"), True, 1 / 255, True, MEAN, STD)
-    assert not taken._learnt
+    assert not probes.results._values
 
 
 def test_another_threads_resize_is_torchvisions():
@@ -281,7 +261,7 @@ def test_another_threads_resize_is_torchvisions():
     _, steps = with_fast_steps(lambda: (thread.start(), thread.join()))
     assert len(results) == 1
     assert not steps
-    assert not taken._learnt
+    assert not probes.results._values
 
 
 def test_calls_may_overlap_in_threads():
@@ -382,7 +362,7 @@ def test_a_step_that_fails_its_self_check_is_left_to_upstream(monkeypatch):
 def test_switched_off_no_step_runs(monkeypatch):
     monkeypatch.setenv("HF_FASTPATCH_OFF", "1")
     assert "steps" not in engines_of_call(Tiling(), picture(*SIZE))
-    assert not taken._learnt
+    assert not probes.results._values
 
 
 def test_segmentation_maps_are_upstreams():

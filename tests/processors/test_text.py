@@ -69,7 +69,7 @@ def test_shortening_loses_nothing(pieces):
 @given(prompt=prompts(), options=text_options)
 def test_any_prompts_and_options(pair, prompt, options, monkeypatch):
     # Without the check of a first call, which would mend a wrong result.
-    monkeypatch.setattr(calling._TextSide, "_conforms", lambda *_: True)
+    monkeypatch.setattr(calling._Shortcut, "_conforms", lambda *_: True)
     assert_same_outcome(*pair, **prompt, **options)
 
 

@@ -19,7 +19,7 @@ from torchvision.transforms.v2.functional._geometry import _do_native_uint8_resi
 
 import hf_fastpatch
 from hf_fastpatch.hub.presets import PRESETS
-from hf_fastpatch.processors.call import rehearse
+from hf_fastpatch.processors.dispatch import plan_only
 
 ROOT = Path(__file__).parents[2]
 TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -214,8 +214,8 @@ def write_mp4(path, frames=24, height=64, width=96):
 
 
 def plan_of(processor, images, **kwargs):
-    _, outcomes = rehearse(lambda: processor(images, **kwargs))
-    return outcomes[0].call.job.plan
+    _, outcomes = plan_only(lambda: processor(images, **kwargs))
+    return outcomes[0].job.plan
 
 
 def counted(call):

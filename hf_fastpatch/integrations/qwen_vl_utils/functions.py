@@ -14,8 +14,8 @@ from typing import Any
 import torchvision
 from PIL import Image
 
-from ...attach.patching import unpatched
 from ...common.probes import first_use
+from ...common.wrapping import unpatched
 from ...engines.engine import forced
 from ...report import counting
 from ...report.messages import say_once

@@ -1,5 +1,10 @@
-"""Once per class and kind of call, our whole result must equal upstream's on small probes."""
+"""The conformance check: our whole result must equal upstream's on small probes.
 
+It runs once for each class and kind of call. This is what makes a later transformers safe.
+"""
+
+from collections.abc import Hashable
+from dataclasses import replace
 from enum import Enum
 from functools import partial
 from numbers import Number
@@ -10,15 +15,16 @@ import torch
 from PIL import Image
 
 from ...common.equality import identical
-from ...common.probes import first_use
-from ...common.wrapping import run_with
-from ...engines.threads import checking
+from ...common.probes import probe
+from ...common.wrapping import copy_of
 from ...plan.pictures import Size
 from .. import compat
-from ..call import ASIDE, Call, InputKind, Keywords, SubProcessor, current
+from ..call import Call, Keywords, SubProcessor, Unsupported
+from ..inputs import images, videos
 from ..options import INSTANCE_OPTIONS, Options, leaves
-from ..overrides import Unsupported
-from .settings import layout_of, token_of
+from .job import InputKind
+from .planning import plan_call
+from .settings import Settings, layout_of, resolve_settings, token_of
 
 # These choose frames, or say how inputs are to be read; probes bring their own.
 _NOT_PROBED = ("video_metadata", "fps", "num_frames", "input_data_format", "device")
@@ -27,7 +33,6 @@ _SMALL_BUDGETS |= {"max_patches": 48, "max_num_patches": 16}
 _OF_NO_KIND = {*_NOT_PROBED, *_SMALL_BUDGETS, *INSTANCE_OPTIONS}
 _OF_NO_KIND |= {"min_pixels", "max_pixels", "rescale_factor"}
 _SIZES = ("size", "crop_size", "pad_size")  # which only the probes of planes keep
-_REMEMBERED_KINDS = 1024
 
 
 def _small_budgets(processor: SubProcessor, side: int) -> Keywords:
@@ -40,7 +45,7 @@ def _small_budgets(processor: SubProcessor, side: int) -> Keywords:
     return budgets
 
 
-def _probes(call: Call, sizes: list[Size], temporal: int, floats: bool) -> list[Any]:
+def _probe_inputs(call: Call, sizes: list[Size], temporal: int, floats: bool) -> list[Any]:
     """With Pillow images, arrays, and an odd number of frames."""
     is_video, random = call.state.family.is_video, np.random.default_rng(0)
     count = (temporal if temporal % 2 == 0 else 2 * temporal) + 1 if is_video else 1
@@ -89,66 +94,54 @@ def _in_order(probe: Any, interleaved: bool | None) -> Any:
     return torch.from_numpy(pixels) if pixels.ndim > 3 else pixels
 
 
-def _interleaves(results: list[Any]) -> bool:
-    """Whether upstream's values have their channels innermost in all of these results."""
+def _channel_orders(results: list[Any]) -> set[bool]:
+    """For each array of pixel values, whether its channels are innermost in memory."""
     strides = [torch.as_tensor(values).stride() for values in leaves(results)]
-    first, *others = {stride[-3] < stride[-1] for stride in strides}
-    if not others:
-        return first
-    raise Unsupported("upstream's strides depend on the images' sizes")
+    return {stride[-3] < stride[-1] for stride in strides}
 
 
-def _conforms(call: Call, kind: InputKind) -> bool | None:
-    """Whether upstream interleaves the channels, or None if our result differs from its own."""
-    processor, family = call.processor, call.state.family
-    temporal = layout_of(family, processor, call.kwargs).temporal
-    sizes, budgets = (_for_planes if family.planar else _for_patches)(call)
+def _small_call(call: Call, budgets: Keywords) -> Call:
+    """The same call on a copy of the processor, with small budgets and none of our options."""
+    processor = call.processor
     declared = {*(compat.declared_keywords(processor) or call.kwargs), "return_tensors"}
     kwargs = {k: v for k, v in call.kwargs.items() if k in declared - {*_NOT_PROBED, *budgets}}
-    probe = compat.copy_of(type(processor), **vars(processor), sample_frames=_backwards)
-    for name, value in {**budgets, **dict.fromkeys((*_NOT_PROBED, *INSTANCE_OPTIONS))}.items():
-        if getattr(probe, name, None) is not None:
-            vars(probe)[name] = value
-    if not family.is_video:
-        del probe.sample_frames
+    changes = {**budgets, **dict.fromkeys((*_NOT_PROBED, *INSTANCE_OPTIONS))}
+    changes = {k: v for k, v in changes.items() if getattr(processor, k, None) is not None}
+    changes |= {"sample_frames": _backwards} if call.state.family.is_video else {}
+    copy = copy_of(processor, **changes)
+    return replace(call, processor=copy, kwargs=kwargs, options=Options(), plans_only=False)
+
+
+def _compare(call: Call, kind: InputKind) -> set[bool]:
+    """The `_channel_orders` of upstream's results. Empty if our result differs from upstream's."""
+    family = call.state.family
+    temporal = layout_of(family, call.processor, call.kwargs).temporal
+    sizes, budgets = (_for_planes if family.planar else _for_patches)(call)
+    call = _small_call(call, budgets)
 
     def by_upstream(inputs: list[Any]) -> Any:
-        return run_with(current, ASIDE, partial(call.upstream, probe, inputs, *call.args, **kwargs))
+        return call.original(call.processor, inputs, *call.args, **call.kwargs)
 
     try:
-        theirs = by_upstream(inputs := _probes(call, sizes, temporal, kind.floats))
+        theirs = by_upstream(inputs := _probe_inputs(call, sizes, temporal, kind.floats))
     except (RuntimeError, ValueError):  # it stacks its pictures, and does not pad them
-        theirs = by_upstream(inputs := _probes(call, sizes[:1] * 2, temporal, kind.floats))
-    for _ in range(1 if family.is_video else 2):  # an image's second call remembers its settings
-        ours = Call(probe, call.state, call.medium, Options(), kwargs, call.upstream, call.args)
-        ours.is_probe, ours.inputs = True, call.medium.gather(ours, inputs)
-        result = run_with(current, ours, partial(call.medium.attempt, ours))
-        if ours.job is None or not identical(result, theirs):
-            return None
+        theirs = by_upstream(inputs := _probe_inputs(call, sizes[:1] * 2, temporal, kind.floats))
+    call.inputs = (videos if family.is_video else images).open_inputs(call, inputs)
+    if not identical(plan_call(call, resolve_settings(call)).run(), theirs):
+        return set()
+    if not family.planar:
+        return {False}
     results = [theirs]
     if kind.interleaved is not None:  # stacking and padding can each change the strides
         first, second = (_in_order(item, kind.interleaved) for item in inputs[:2])
         results = [by_upstream(batch) for batch in ([first], [first, first], [first, second])]
-    return family.planar and _interleaves([result[family.values_key] for result in results])
+    return _channel_orders([result[family.values_key] for result in results])
 
 
-def _verdict(call: Call, kind: InputKind) -> str | bool:
-    try:
-        with first_use, checking():
-            verdict = _conforms(call, kind)
-    except Unsupported as declined:
-        return declined.reason
-    except Exception as error:
-        return f"the conformance check stopped with {error!r}"
-    differs = "our result for a small probe differs from that of this transformers"
-    return differs if verdict is None else verdict
-
-
-def check(call: Call, input_kind: InputKind) -> bool:
+def _kind_of_call(call: Call) -> Hashable:
     """Any number or switch may change the way through upstream's code, and so makes a new kind."""
-    kind = (
-        input_kind,
-        torch.get_default_dtype(),
+    return (
+        call.state,
         call.state.family.planar and repr([call.setting(name) for name in _SIZES]),
         *[
             (name, type(value), value)
@@ -156,11 +149,17 @@ def check(call: Call, input_kind: InputKind) -> bool:
             if name not in _OF_NO_KIND and (value is None or isinstance(value, (Number, str, Enum)))
         ],
     )
-    verdicts = call.state.verdicts
-    if (verdict := verdicts.get(kind)) is None:
-        if len(verdicts) >= _REMEMBERED_KINDS:
-            verdicts.clear()
-        verdict = verdicts[kind] = _verdict(call, input_kind)
-    if isinstance(verdict, str):
-        raise Unsupported(verdict, surprising="strides" not in verdict)
-    return verdict
+
+
+def check_conformance(call: Call, kind: InputKind, settings: Settings | None = None) -> bool:
+    """Raises `Unsupported` if the check fails. Returns whether channels are interleaved."""
+
+    def check() -> set[bool] | None:
+        return probe((_kind_of_call(call), kind), partial(_compare, call, kind))
+
+    if not (orders := settings.derived.get(kind, check) if settings else check()):
+        reason = "our result for a small probe differs from that of this transformers"
+        raise Unsupported(reason, surprising=True)
+    if len(orders) > 1:
+        raise Unsupported("upstream's strides depend on the images' sizes")
+    return True in orders

@@ -1,59 +1,95 @@
-"""Upstream's `_preprocess` on a picture with no channels, and so with no values.
+"""The dry run: upstream's own code, on blank pictures that have no channels and so no values.
 
-It costs next to nothing, and gives the sizes, the output's shape and every other output, so that we
-need not restate upstream's rules.
+It costs next to nothing. Its result gives the output's shape and every other output, and its trace
+gives the sizes, so that we need not restate upstream's rules.
 """
 
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from contextvars import ContextVar
-from dataclasses import dataclass
+from functools import lru_cache, partial, partialmethod
 from itertools import filterfalse
 from types import FunctionType
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from torchvision.transforms.v2.functional import center_crop
 
-from ...common.wrapping import Overlay, rebound, unpatched
-from ...plan.pictures import Size
+from ...common.scope import current_scope, run_in_scope
+from ...common.wrapping import Function, Overlay, copy_of, rebound, unpatched
+from ...plan.pictures import Array, Size
+from ...plan.plans import CPU
 from .. import compat
-from ..call import Keywords, SubProcessor
+from ..call import Call, Keywords, SubProcessor, Unsupported
+from ..class_state import ClassState
 from ..families import is_of_a_model
-from ..overrides import ClassState
+from .settings import Settings
+
+_LOADING = ("fetch_images", "process_image", "_process_image", "convert_to_rgb")
 
 
-@dataclass(slots=True)
-class DryRun:
-    resized: Size
-    canvas: Size | None = None
-    resample: Any = None  # None if nothing was resized
-    result: Any = None  # upstream's BatchFeature, whose values have a dimension of 0
+class Operation(NamedTuple):
+    """One entry of a trace: something that upstream's code has done to a picture."""
+
+    name: Literal["resize", "crop", "rescale", "normalize"]
+    before: Size
+    after: Size
+    detail: Any = None  # a resize's filter, or a crop's top left corner
 
 
-_dry_run: ContextVar[DryRun] = ContextVar("dry_run")
+def blank(settings: Settings, size: Size, *leading: int, device: torch.device = CPU) -> Array:
+    if settings.ops.library == "pillow":
+        return np.empty((*leading, 0, *size), np.uint8)
+    return torch.empty((*leading, 0, *size), dtype=torch.uint8, device=device)
 
 
-def _note_resize(image: Any, size: Any, resample: Any = None, **kwargs: Any) -> Any:
-    run = _dry_run.get()
-    resized = (size.height, size.width) if hasattr(size, "height") else size
-    run.resized, run.resample = (
-        (int(resized[0]), int(resized[1])),
-        kwargs.get("interpolation", resample),
-    )
-    shape = (*image.shape[:-2], *run.resized)
+def _traced(name: Any, image: Array, after: Size, detail: object = None) -> Array:
+    """Adds an operation to the trace, and returns a blank of the size that it gives."""
+    trace = current_scope().trace
+    assert trace is not None
+    trace.append(Operation(name, (image.shape[-2], image.shape[-1]), after, detail))
+    shape = (*image.shape[:-3], 0, *after)
     return image.new_empty(shape) if isinstance(image, torch.Tensor) else np.empty(shape, np.uint8)
 
 
-def _resize_method(self: Any, image: Any, size: Any, *args: Any, **kwargs: Any) -> Any:
-    return _note_resize(image, size, *args, **kwargs)
+def _resize(image: Array, size: Any, resample: object = None, **kwargs: object) -> Array:
+    if not kwargs.get("antialias", True) or kwargs.get("reducing_gap"):
+        raise Unsupported("it resizes without full antialiasing")
+    height, width = (size.height, size.width) if hasattr(size, "height") else size
+    return _traced(
+        "resize", image, (int(height), int(width)), kwargs.get("interpolation", resample)
+    )
 
 
-def _note_canvas(self: Any, *args: Any, **kwargs: Any) -> Any:
-    image: Any = args[0] if args else kwargs.get("image", kwargs.get("images"))
-    _dry_run.get().canvas = image.shape[-2], image.shape[-1]
-    return image
+def _crop(crop: Function, /, image: Array, *args: object, **kwargs: object) -> Array:
+    """Upstream crops memory that is never touched, and the view's address gives the corner."""
+    plane = np.empty((1, *image.shape[-2:]), np.uint8)
+    is_tensor = isinstance(image, torch.Tensor)
+    kept = crop(torch.from_numpy(plane) if is_tensor else plane, *args, **kwargs)
+    offset = (kept.data_ptr() if is_tensor else kept.ctypes.data) - plane.ctypes.data
+    if not 0 <= offset < plane.size or 0 in kept.shape:
+        raise Unsupported("the crop is larger than the picture")
+    return _traced("crop", image, tuple(kept.shape[1:]), divmod(offset, plane.shape[2]))
+
+
+def _crop_method(self: SubProcessor, crop: Function, /, *args: Any, **kwargs: Any) -> Array:
+    return _crop(partial(crop, self), *args, **kwargs)
+
+
+def _scale(name: str, /, *args: Array, **kwargs: Any) -> Array:
+    image = args[0] if args else kwargs.get("image", kwargs.get("images"))
+    return _traced(name, image, (image.shape[-2], image.shape[-1]))
+
+
+def _with_channels(
+    self: SubProcessor, resize: Function, /, image: Array, *args: object, **kwargs: object
+) -> Array:
+    """A model's own `resize` may look for the channels, so it gets three that take no memory."""
+    shape = (*image.shape[:-3], 3, *image.shape[-2:])
+    if isinstance(image, torch.Tensor):
+        return resize(self, image.new_empty(()).expand(shape), *args, **kwargs)
+    return resize(self, np.broadcast_to(np.uint8(0), shape), *args, **kwargs)
 
 
 class _PaddingWithoutValues(torch.overrides.TorchFunctionMode):
@@ -70,61 +106,61 @@ class _PaddingWithoutValues(torch.overrides.TorchFunctionMode):
 
 try:
     torch.nn.functional.pad(torch.empty((1, 0), device="cpu"), (0, 0, 0, 1))
-    padding_blanks: Callable[[], Any] = nullcontext
+    _padding_blanks: Callable[[], Any] = nullcontext
 except RuntimeError:
-    padding_blanks = _PaddingWithoutValues
+    _padding_blanks = _PaddingWithoutValues
 
 
-def stand_ins_for(owner: type, functions: Keywords) -> Keywords:
-    """For torchvision's functions and the resize of arrays, as a class's module names them."""
+def _stand_ins_for(owner: type) -> Keywords:
+    """Our tracing functions, under the names by which the class's module knows the real ones."""
     module = vars(sys.modules[owner.__module__])
+    functions = {"resize": _resize, "center_crop": partial(_crop, center_crop)}
     overlays = {name: Overlay(module[name], **functions) for name in module.keys() & {"tvF", "F"}}
-    return {**dict.fromkeys(("resize", "np_resize"), functions["resize"]), **overlays}
+    return {"resize": _resize, "np_resize": _resize, **overlays}
 
 
-def runner_class(
-    cls: type, upstream: type, functions: Keywords, beneath: Keywords, above: Keywords
-) -> type:
-    """A subclass, with methods that go under the model's own and methods that replace them."""
-    base = type("DryBase", (next(filterfalse(is_of_a_model, upstream.__mro__)),), beneath)
-    stand_ins = {**stand_ins_for(upstream, functions), compat.backend_of(upstream).__name__: base}
-    methods = {
+@lru_cache(maxsize=64)
+def _tracing_class(cls: type, state: ClassState) -> type:
+    """A subclass in which the model's own methods run, over basic operations that only trace."""
+    upstream, backend = state.upstream, compat.backend_of(state.upstream)
+    basics: Keywords = {"resize": lambda _, *args, **kwargs: _resize(*args, **kwargs)}
+    if state.family.planar:  # the back end's `resize` works out the size
+        basics["resize"] = rebound(unpatched(backend.resize), **_stand_ins_for(backend))
+        basics["center_crop"] = partialmethod(_crop_method, backend.center_crop)
+    base = type("TracingBase", (next(filterfalse(is_of_a_model, upstream.__mro__)),), basics)
+
+    stand_ins = {**_stand_ins_for(upstream), backend.__name__: base}
+    methods: Keywords = {
         name: rebound(method, **stand_ins)
         for name in vars(upstream)
         if isinstance(method := unpatched(vars(upstream)[name]), FunctionType)
         and stand_ins.keys() & method.__code__.co_names
     }
-    return type(cls.__name__, (cls, base), {**methods, **above})
+    methods |= dict.fromkeys(_LOADING, lambda _, image, *args, **kwargs: image)
+    for name in ("rescale", "normalize", "rescale_and_normalize"):
+        methods[name] = staticmethod(partial(_scale, name.rpartition("_")[2]))
+    tracing: Any = type(cls.__name__, (cls, base), methods)
+    if state.family.planar and tracing.resize is not basics["resize"]:
+        tracing.resize = partialmethod(_with_channels, tracing.resize)
+    return tracing
 
 
-def _dry_runner(cls: type, upstream: type) -> type:
-    scaling = dict.fromkeys(("rescale", "normalize", "rescale_and_normalize"), _note_canvas)
-    return runner_class(
-        cls, upstream, {"resize": _note_resize}, {"resize": _resize_method}, scaling
-    )
-
-
-def dry_run(
-    processor: SubProcessor,
-    state: ClassState,
-    arguments: Keywords,
-    shape: tuple[int, ...],
-    device: torch.device,
-) -> DryRun:
-    """`shape` is (0, height, width); for a video, the number of frames comes first."""
-    state.dry_runner = state.dry_runner or _dry_runner(type(processor), state.upstream)
-    runner = compat.copy_of(state.dry_runner, **vars(processor))
-    # Rescaling is on because that step is where the canvas is seen.
-    arguments = {**arguments, "do_rescale": True, "do_convert_rgb": False}
-    token = _dry_run.set(run := DryRun((shape[-2], shape[-1])))
-    try:
-        if compat.goes_image_by_image(state.upstream):
-            run.result = compat.preprocess_one(runner, np.empty(shape, np.uint8), arguments)
-            return run
-        empty = torch.empty(shape, dtype=torch.uint8, device=device)
-        pictures = [empty.numpy() if compat.uses_pillow(state.upstream) else empty]
-        with padding_blanks():
-            run.result = runner._preprocess(pictures, **{**arguments, "return_tensors": None})
-        return run
-    finally:
-        _dry_run.reset(token)
+def dry_run(call: Call, settings: Settings, blanks: list[Any]) -> tuple[Any, list[Operation]]:
+    """Upstream's result for the blanks, in which the pixel values are empty, and the trace."""
+    state, arguments, trace = call.state, settings.arguments, list[Operation]()
+    copy = copy_of(call.processor, _tracing_class(type(call.processor), state))
+    if not state.family.planar:  # rescaling is on because that is where the canvas is seen
+        arguments = {
+            **arguments,
+            "do_rescale": True,
+            "do_convert_rgb": False,
+            "return_tensors": None,
+        }
+    if compat.goes_image_by_image(state.upstream):
+        run = partial(compat.preprocess_one, copy, blanks[0], arguments)
+    elif state.family.planar and not state.family.is_video:
+        run = partial(copy._preprocess_image_like_inputs, blanks, *call.args, **arguments)
+    else:
+        run = partial(copy._preprocess, blanks, **arguments)
+    with _padding_blanks():
+        return run_in_scope(run, bypass=True, steps=None, trace=trace), trace

@@ -2,53 +2,78 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...engines.choice import Choice
 from ...engines.running import run
+from ...plan.pictures import Array
 from ...plan.plans import CPU, MAX_OUTPUT_VALUES, Clip, Frame, Layout, Plan
 from ...report.messages import has_said, say_once
-from ..call import Call, InputKind
+from ...sources.arrays import is_array
+from ..call import Call, Unsupported
 from ..options import checked_out
-from ..overrides import Unsupported
 from .settings import Settings
+
+
+class InputKind(NamedTuple):
+    """What about the input can change the way through upstream's code."""
+
+    floats: bool = False
+    # Whether the channels are innermost in memory. None where upstream's strides do not follow it.
+    interleaved: bool | None = None
 
 
 @dataclass(slots=True)
 class Job:
-    """A plan, and what makes its output into upstream's whole result."""
+    """A plan for an engine, and the way to make upstream's whole result from its output."""
 
     plan: Plan
     settings: Settings
     choice: Choice
     shape: tuple[int, ...]  # of the pixel values
-    around: Callable[[torch.Tensor, bool], Any]  # the result, given those and `interleaves`
+    assemble: Callable[[torch.Tensor, bool], Any]  # the result, from those and `interleaves`
     input_kind: InputKind
     was_too_short: bool = False  # upstream would refuse each video for having so few frames
     interleaves: bool = False  # upstream's planes have their channels innermost in memory
+    metadata: object = None  # of the videos, if the call asks for it
 
     @property
     def pictures(self) -> int:
         return sum([len(clip.frames) for clip in self.plan.clips])
 
-    def result(self, out: Any = None) -> Any:
+    def _result(self, values: torch.Tensor, interleaves: bool = False) -> Any:
+        result = self.assemble(values, interleaves)
+        if self.metadata is not None:
+            result["video_metadata"] = self.metadata
+        return result
+
+    def run(self, out: Array | None = None) -> Any:
         plan, shape = self.plan, self.shape
         if out is None:
             values = run(plan, self.choice)
             # Detached, a view is a tensor in its own right, as upstream's is.
             values = values if len(shape) == 2 else values.view(shape).detach()
-            return self.around(values, self.interleaves)
-        out = checked_out(out, shape, plan.output_dtype, plan.device)
-        torch.autograd.graph.increment_version(out)  # a graph that saved it must find out
-        run(plan, self.choice, out.view(plan.shape))
-        return self.around(out, False)
+            return self._result(values, self.interleaves)
+        values = checked_out(out, shape, plan.output_dtype, plan.device)
+        torch.autograd.graph.increment_version(values)  # a graph that saved it must find out
+        run(plan, self.choice, values.view(plan.shape))
+        return self._result(values)
 
     def without_values(self) -> Any:
-        """The pixel values are all one zero, and so take no memory."""
+        """The result with pixel values that are all one zero, and so take no memory."""
         zero = torch.zeros((), dtype=self.plan.output_dtype, device=CPU)
-        return self.around(zero.expand(self.shape), False)
+        return self._result(zero.expand(self.shape))
+
+
+def copied(value: Any) -> Any:
+    """A cached output, in memory of its own."""
+    if isinstance(value, list):
+        return [copied(item) for item in value]
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return value.copy() if is_array(value) else value
 
 
 def describe(frame: Frame) -> str:
@@ -66,7 +91,7 @@ def check_sizes(frames: Sequence[Frame]) -> None:
 
 def check_total(call: Call, clips: Sequence[Clip], layout: Layout) -> None:
     values = [clip.rows(layout) * layout.columns for clip in clips]
-    # A rehearsal makes no output, and so only a picture that is too large by itself stops it.
+    # Planning alone makes no output, so only a picture that is too large by itself stops it.
     if (max if call.plans_only else sum)(values) > MAX_OUTPUT_VALUES:
         largest = clips[values.index(max(values))]
         height, width = largest.geometry.canvas

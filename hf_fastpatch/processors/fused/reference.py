@@ -1,41 +1,86 @@
-"""Upstream's resize and normalisation, bound to one call's settings."""
+"""The reference resize and normalisation, which every engine has to reproduce to the bit."""
 
-import inspect
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from torchvision.transforms.v2 import InterpolationMode, functional
 
+from ...common.scope import upstream_only
+from ...common.wrapping import new_without_init
 from ...engines.portable import as_tensor
 from ...plan.pictures import Pixels, Size, size_of
 from ...plan.plans import CPU
 from ...sources.arrays import as_image
 from .. import compat
-from ..overrides import BadSetting, ClassState
+from ..call import InvalidSetting
+from ..class_state import ClassState
 
 _NO_SUCH_FILTER = (KeyError, NotImplementedError, RuntimeError, TypeError, ValueError)
 
 
+@dataclass(frozen=True)
+class LibraryOps:
+    """A resize by torchvision or Pillow, and an optional table of each channel's values."""
+
+    library: Literal["torch", "pillow"] = "torch"
+    filter: str = "bicubic"
+    table: bytes | None = None  # 3 x 256 values of float32
+
+    def _resize_tensor(self, pixels: torch.Tensor, size: Size) -> torch.Tensor:
+        return functional.resize(pixels, size, InterpolationMode(self.filter))
+
+    def resize(self, pixels: Pixels, size: Size, device: torch.device) -> torch.Tensor:
+        if tuple(getattr(pixels, "shape", ())[-2:] or size_of(pixels)) != size:
+            if self.library == "torch":
+                pixels = self._resize_tensor(as_tensor(pixels, device), size)
+            else:
+                image, filter = as_image(pixels), Image.Resampling[self.filter.upper()]
+                pixels = upstream_only(lambda: image.resize(size[::-1], filter))
+        return as_tensor(pixels, device)[..., :3, :, :]
+
+    def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
+        if self.table is None:
+            return pixels
+        table = np.frombuffer(self.table, np.float32).reshape(3, 256)
+        return torch.from_numpy(table[np.arange(3)[:, None, None], pixels.numpy()])
+
+    def affine(self) -> NDArray[np.float32]:
+        raise NotImplementedError("a table serves only bytes")
+
+
 @dataclass(frozen=True, eq=False)
-class _Steps:
-    """Equal settings share one instance, through `steps_for`, so identity is the cache key."""
+class ProcessorOps(LibraryOps):
+    """A processor's own methods, with one call's settings. `ops_for` makes them."""
 
-    state: ClassState = field(repr=False)
-    instance: Any = field(repr=False)  # a bare one: these steps read no settings from it
-    resample: Any
-    scale: float | None
-    mean: Any  # None when not normalising
-    std: Any
+    state: Any = field(default=None, repr=False)
+    instance: Any = field(default=None, repr=False)  # has no settings, as these methods read none
+    resample: Any = None
+    scale: float | None = None  # None when not rescaling
+    mean: Any = None  # None when not normalising
+    std: Any = None
 
-    @cached_property
-    def filter(self) -> str:
-        if isinstance(self.resample, int):
-            return Image.Resampling(self.resample).name.lower()
-        return str(getattr(self.resample, "value", self.resample)).lower()
+    # Equal settings share one instance, so the engines' caches can go by identity.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def _resize_tensor(self, pixels: torch.Tensor, size: Size) -> torch.Tensor:
+        return compat.resize_tensor(self.instance, pixels, size, self.resample)
+
+    def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
+        rescales, normalises = self.scale is not None, self.mean is not None
+        if self.library == "torch":
+            settings = rescales, self.scale, normalises, self.mean, self.std
+            return self.instance.rescale_and_normalize(pixels, *settings)
+        values, layout = pixels.numpy(), {"input_data_format": "channels_first"}
+        if rescales:
+            values = self.instance.rescale(values, self.scale, **layout)
+        if normalises:
+            values = self.instance.normalize(values, self.mean, self.std, **layout)
+        return torch.from_numpy(values)
 
     def affine(self) -> NDArray[np.float32]:
         constants = np.array([[1, 0, 1]] * 3, np.float32)
@@ -51,60 +96,25 @@ class _Steps:
         return constants
 
 
-class TorchSteps(_Steps):
-    library: Literal["torch"] = "torch"
-
-    @cached_property
-    def filter(self) -> str:
-        """The one that upstream applies on the CPU. Some versions answer Lanczos with bicubic."""
-        if (named := super().filter) != "lanczos":
-            return named
-        stripes = torch.tensor([[[[64, 64, 192, 192] * 4] * 4] * 3], dtype=torch.uint8, device=CPU)
-        bicubic = torch.nn.functional.interpolate(stripes, (4, 11), mode="bicubic", antialias=True)
-        try:
-            return "bicubic" if self.resize(stripes, (4, 11), CPU).equal(bicubic) else named
-        except _NO_SUCH_FILTER:  # `check_filter` reports it, if a picture needs resizing
-            return named
-
-    def resize(self, pixels: Pixels, size: Size, device: torch.device) -> torch.Tensor:
-        pixels = as_tensor(pixels, device)
-        if tuple(pixels.shape[-2:]) != size:
-            pixels = compat.resize_tensor(self.instance, pixels, size, self.resample)
-        return pixels[..., :3, :, :]
-
-    def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
-        return self.instance.rescale_and_normalize(
-            pixels, self.scale is not None, self.scale, self.mean is not None, self.mean, self.std
-        )
-
-
-class PillowSteps(_Steps):
-    library: Literal["pillow"] = "pillow"
-
-    def resize(self, pixels: Pixels, size: Size, device: torch.device) -> torch.Tensor:
-        if size_of(pixels) != size:
-            # Pillow's own, even where `enable` has put our kernel in its place.
-            resize = inspect.unwrap(Image.Image.resize)
-            pixels = resize(as_image(pixels), size[::-1], Image.Resampling[self.filter.upper()])
-        return as_tensor(pixels, device)[:3]
-
-    def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
-        values, first = pixels.numpy(), {"input_data_format": "channels_first"}
-        if self.scale is not None:
-            values = self.instance.rescale(values, self.scale, **first)
-        if self.mean is not None:
-            values = self.instance.normalize(values, self.mean, self.std, **first)
-        return torch.from_numpy(values)
+def _resizes_bicubically(instance: object, resample: object) -> bool:
+    """Some versions answer a request for Lanczos with bicubic."""
+    stripes = torch.tensor([[[[64, 64, 192, 192] * 4] * 4] * 3], dtype=torch.uint8, device=CPU)
+    bicubic = torch.nn.functional.interpolate(stripes, (4, 11), mode="bicubic", antialias=True)
+    try:
+        return compat.resize_tensor(instance, stripes, (4, 11), resample).equal(bicubic)
+    except _NO_SUCH_FILTER:  # `check_filter` reports it, if a picture needs resizing
+        return False
 
 
 @lru_cache(maxsize=64)
-def _shared(
-    state: ClassState, types: object, resample: Any, *constants: Any
-) -> TorchSteps | PillowSteps:
-    if isinstance(resample, int):
-        Image.Resampling(resample)  # raises for a number that is no filter's
-    ops = PillowSteps if compat.uses_pillow(state.upstream) else TorchSteps
-    return ops(state, compat.bare(state.upstream), resample, *constants)
+def _shared_ops(state: ClassState, types: object, resample: Any, *constants: Any) -> ProcessorOps:
+    instance, is_pillows = new_without_init(state.upstream), compat.uses_pillow(state.upstream)
+    named = Image.Resampling(resample).name if isinstance(resample, int) else resample
+    filter = str(getattr(named, "value", named)).lower()
+    if filter == "lanczos" and not is_pillows and _resizes_bicubically(instance, resample):
+        filter = "bicubic"
+    library: Any = "pillow" if is_pillows else "torch"
+    return ProcessorOps(library, filter, None, state, instance, resample, *constants)
 
 
 def _hashable(values: Any) -> Any:
@@ -112,36 +122,38 @@ def _hashable(values: Any) -> Any:
     return tuple(plain) if isinstance(plain, list) else plain
 
 
-def steps_for(
+def ops_for(
     state: ClassState, resample: Any, scale: float | None = None, mean: Any = None, std: Any = None
-) -> TorchSteps | PillowSteps:
+) -> ProcessorOps:
     constants = scale, _hashable(mean), _hashable(std)
     # Upstream rounds equal constants differently if they are NumPy's, or by the default dtype.
     numbers = (n for c in constants for n in (c if isinstance(c, tuple) else [c]))
-    return _shared(state, (torch.get_default_dtype(), *map(type, numbers)), resample, *constants)
+    return _shared_ops(
+        state, (torch.get_default_dtype(), *map(type, numbers)), resample, *constants
+    )
 
 
 @lru_cache(maxsize=64)
-def with_filter(ops: TorchSteps | PillowSteps, resample: Any) -> TorchSteps | PillowSteps:
-    return steps_for(ops.state, resample, ops.scale, ops.mean, ops.std)
+def changed(ops: ProcessorOps, resample: object, scale: float | None) -> ProcessorOps:
+    return ops_for(ops.state, resample, scale, ops.mean, ops.std)
 
 
 @lru_cache(maxsize=64)
-def result_dtype(ops: TorchSteps | PillowSteps, input_dtype: torch.dtype) -> torch.dtype:
+def result_dtype(ops: ProcessorOps, input_dtype: torch.dtype) -> torch.dtype:
     for name, values in (("image_mean", ops.mean), ("image_std", ops.std)):
         if np.shape(values) not in ((), (1,), (3,)):
-            raise BadSetting(f"{name}={values} must be one value, or one for each of RGB")
+            raise InvalidSetting(f"{name}={values} must be one value, or one for each of RGB")
     return ops.normalize(torch.zeros((3, 1, 1), dtype=input_dtype, device=CPU)).dtype
 
 
 @lru_cache(maxsize=64)
-def check_filter(ops: TorchSteps | PillowSteps) -> None:
+def check_filter(ops: ProcessorOps) -> None:
     if ops.filter in ("bilinear", "bicubic"):
         return
     try:
         ops.resize(np.zeros((3, 2, 2), np.uint8), (3, 3), CPU)
     except _NO_SUCH_FILTER as error:
-        raise BadSetting(
+        raise InvalidSetting(
             f"resample={ops.filter} is not a filter that this version of {ops.library} "
             "can resize with; use resample=PIL.Image.Resampling.BICUBIC or BILINEAR"
         ) from error

@@ -1,44 +1,44 @@
 """One call's settings: upstream's resolved arguments, checked, in the form that planning needs."""
 
+import copy
 import math
-from dataclasses import dataclass, field, is_dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
+from ...common.caching import Cache, frozen
+from ...common.probes import first_use
+from ...common.scope import upstream_only
+from ...common.wrapping import run_on_copy
 from ...plan.plans import Layout
 from .. import compat
-from ..call import Call, InputKind, Keywords, SubProcessor
+from ..call import Call, InvalidSetting, Keywords, SubProcessor, Unsupported
+from ..class_state import ClassState
 from ..families import Family
 from ..options import leaves
-from ..overrides import BadSetting, ClassState, Unsupported
-from .reference import PillowSteps, TorchSteps, steps_for
+from .reference import ProcessorOps, ops_for
 
-_ATOMS = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device))
 _DEPRECATED = frozenset(("min_pixels", "max_pixels"))
-_REMEMBERED_SIZES = 512
 
 
 @dataclass(slots=True)
 class Settings:
-    state: ClassState
-    arguments: Keywords  # of upstream's `_preprocess`
-    args: tuple[None, ...]  # which come before those
+    arguments: Keywords  # that upstream passes to its `_preprocess`
     layout: Layout
     token: tuple[int, int]  # its depth and its side, in patches
-    ops: TorchSteps | PillowSteps
+    ops: ProcessorOps
     resizes: bool
     device: str | torch.device | None
     return_tensors: str | None
-    outlines: dict[object, Any] = field(default_factory=dict)  # by input size
-    checked: dict[InputKind, bool] = field(default_factory=dict)  # by the conformance check
-
-    def remember(self, key: object, outline: object) -> None:
-        if len(self.outlines) >= _REMEMBERED_SIZES:
-            self.outlines.clear()
-        self.outlines[key] = outline
+    sampling: Keywords  # for video: the metadata that was given, the sampler, and what to return
+    # What depends on these settings alone: each input size's dry run, and the probes' results.
+    derived: Cache[Any] = field(default_factory=partial(Cache, 512))
 
     @property
     def token_pixels(self) -> int:
@@ -51,7 +51,7 @@ def _number(processor: SubProcessor, arguments: Keywords, name: str | None) -> i
         return 1
     value = arguments[name] if name in arguments else getattr(processor, name, 1)
     if not isinstance(value, (int, np.integer)) or value < 1:
-        raise BadSetting(f"{name} must be a positive integer, not {value!r}")
+        raise InvalidSetting(f"{name} must be a positive integer, not {value!r}")
     return int(value)
 
 
@@ -67,7 +67,7 @@ def token_of(family: Family, processor: SubProcessor, arguments: Keywords) -> tu
     return _number(processor, arguments, depth), _number(processor, arguments, side)
 
 
-def _steps(state: ClassState, arguments: Keywords) -> TorchSteps | PillowSteps:
+def _ops(state: ClassState, arguments: Keywords) -> ProcessorOps:
     resample = compat.resample_in(arguments)
     if not (resample is None or isinstance(resample, (int, str, Enum))):
         raise Unsupported(f"resample is a {type(resample).__name__}")
@@ -77,56 +77,78 @@ def _steps(state: ClassState, arguments: Keywords) -> TorchSteps | PillowSteps:
         raise Unsupported("a constant for normalising is a tensor or an array")
     scale = arguments["rescale_factor"] if arguments["do_rescale"] else None
     if not arguments["do_normalize"]:
-        return steps_for(state, resample, scale)
+        return ops_for(state, resample, scale)
     mean, std = arguments["image_mean"], arguments["image_std"]
     if not np.asarray(std).astype(np.float32).all():
-        raise BadSetting(
+        raise InvalidSetting(
             f"image_std={std} holds a zero, and normalising divides by it; "
             "give the checkpoint's values, or pass do_normalize=False"
         )
     if scale == 0:
-        raise BadSetting("rescale_factor is 0; give 1 / 255, or pass do_rescale=False")
-    return steps_for(state, resample, scale, mean, std)
+        raise InvalidSetting("rescale_factor is 0; give 1 / 255, or pass do_rescale=False")
+    return ops_for(state, resample, scale, mean, std)
 
 
-def resolve(call: Call, arguments: Keywords, preparation: Keywords | None = None) -> Settings:
-    """`preparation` holds what upstream gave to the steps before its last."""
-    state, processor, given = call.state, call.processor, {**arguments, **(preparation or {})}
-    ops = _steps(state, given)
+def _capture_arguments(call: Call) -> tuple[Keywords, Keywords]:
+    """Runs upstream's `preprocess` on a copy whose working methods only note their arguments.
+
+    Returns those of the last method, and those of the earlier ones that a video processor has.
+    """
+    if compat.goes_image_by_image(call.state.upstream):
+        return compat.arguments_for_one(call.processor, call.kwargs), {}
+    last: Keywords = {}
+    earlier: Keywords = {}
+
+    def note(into: Keywords, result: object, /, *_: object, **arguments: object) -> object:
+        into.update({name: value for name, value in arguments.items() if name != "videos"})
+        return result
+
+    methods: Keywords = {
+        "_preprocess_image_like_inputs": partial(note, last, transformers.BatchFeature())
+    }
+    if call.state.family.is_video:
+        methods = {
+            "sample_frames": call.processor.sample_frames,
+            "_decode_and_sample_videos": partial(note, earlier, ([], None)),
+            "_prepare_input_videos": partial(note, earlier, []),
+            "_preprocess": partial(note, last, transformers.BatchFeature()),
+        }
+
+    def preprocess(processor: SubProcessor) -> Any:
+        return upstream_only(
+            lambda: call.original(processor, call.inputs, *call.args, **call.kwargs)
+        )
+
+    with first_use:  # upstream's validation imports a module at every call, so a fork has to wait
+        result = run_on_copy(call.processor, preprocess, **methods)
+    if not last:
+        raise Unsupported("this version of transformers has other methods", surprising=True)
+    return last, {**earlier, "return_metadata": "video_metadata" in result}
+
+
+def _resolve(call: Call, is_cached: bool) -> Settings:
+    arguments, earlier = _capture_arguments(call)
+    if is_cached:  # they include the processor's own `size`, which its user may edit later
+        arguments = copy.deepcopy(arguments)
+    given = {**arguments, **earlier}
+    ops, described = _ops(call.state, given), (call.state.family, call.processor, given)
+    device = "cpu" if ops.library == "pillow" else given.get("device")
+    geometry = layout_of(*described), token_of(*described)
     return Settings(
-        state,
         arguments,
-        call.args,
-        layout_of(state.family, processor, given),
-        token_of(state.family, processor, given),
+        *geometry,
         ops,
         bool(given["do_resize"]),
-        "cpu" if ops.library == "pillow" else given.get("device"),
+        device,
         given.get("return_tensors"),
+        earlier,
     )
 
 
-def frozen(value: Any) -> object:
-    """Equal only for values of equal types. Raises TypeError for one that might change unseen."""
-    kind = type(value)
-    if kind is dict:
-        return *value, frozen(tuple(value.values()))
-    if kind is tuple or kind is list:
-        types = tuple(map(type, value))
-        if _ATOMS.issuperset(types):
-            return kind, types, *value
-        return kind, types, *[v if type(v) in _ATOMS else frozen(v) for v in value]
-    if isinstance(value, Enum):
-        return value
-    if is_dataclass(kind):
-        return frozen(vars(value))
-    raise TypeError(kind)
-
-
-def key_of(call: Call) -> object:
+def _key(call: Call) -> Hashable | None:
     """All that a call's settings are resolved from. None if they have to be resolved each time."""
-    processor, kwargs = call.processor, call.kwargs
-    if not call.state.is_cacheable:
+    processor, kwargs, state = call.processor, call.kwargs, call.state
+    if state.family.is_video or not state.is_cacheable:
         return None
     # Upstream warns of these, and of keywords that it does not know, at every call.
     declared = kwargs and compat.declared_keywords(processor).keys()
@@ -134,8 +156,19 @@ def key_of(call: Call) -> object:
         return None
     # A default device is a mode of torch, and asking whether there is one is far quicker.
     device = torch.overrides.has_torch_function((None,)) and torch.empty(0).device
+    defaults = [getattr(processor, name) for name in state.mutable_defaults]
     try:
-        defaults = frozen([getattr(processor, name) for name in call.state.mutable_defaults])
-        return frozen(vars(processor)), defaults, frozen(kwargs), torch.get_default_dtype(), device
+        values = frozen(vars(processor)), frozen(kwargs), (defaults and frozen(defaults)) or None
     except TypeError:
         return None
+    return state, len(call.args), values, torch.get_default_dtype(), device
+
+
+settings_cache: Cache[Settings] = Cache(256)
+
+
+def resolve_settings(call: Call) -> Settings:
+    """Argument validation is a large part of a small call, so it is cached by value."""
+    if (key := _key(call)) is None:
+        return _resolve(call, is_cached=False)
+    return settings_cache.get(key, partial(_resolve, call, is_cached=True))

@@ -1,7 +1,7 @@
 """Turns whatever a user passes as a picture into a frame, under upstream's colour policy."""
 
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from transformers import image_utils
 
-from ...common.probes import first_use
-from ...engines.threads import checking
+from ...common.probes import probed, run_isolated
 from ...plan.pictures import Array, Picture, Stored
 from ...plan.plans import CPU, Frame
 from ...report.messages import tell_of_difference
@@ -28,14 +27,14 @@ from ...sources.images.modes import (
 )
 from .. import compat
 from ..call import Call
+from ..class_state import ClassState
 from ..options import Options
-from ..overrides import ClassState
 
 Blend = NDArray[np.uint8]
 
 
-class Reading(NamedTuple):
-    """What reading a picture needs to know, even where upstream's own code will take it on."""
+class ReadSettings(NamedTuple):
+    """What reading a picture needs to know, whether or not the call is fused."""
 
     state: ClassState
     video: bool
@@ -47,7 +46,7 @@ class Reading(NamedTuple):
     plans_only: bool = False
 
     @classmethod
-    def of(cls, call: Call, files: int = 1) -> "Reading":
+    def of(cls, call: Call, files: int = 1) -> "ReadSettings":
         mean = call.setting("image_mean") if call.setting("do_normalize") else ()
         normalizes_rgb = hasattr(mean, "__len__") and len(mean) == 3
         how = bool(call.setting("do_convert_rgb")), call.setting("input_data_format")
@@ -60,20 +59,16 @@ def _image_class(state: ClassState) -> type:
     return compat.backend_of(state.upstream) if state.family.is_video else state.upstream
 
 
-@lru_cache(maxsize=64)
+@probed()
 def _upstreams_blend(state: ClassState, pillow: bool) -> Blend | None:
     """What upstream makes of each alpha and value, or None if it refuses such input."""
     ramps = every_alpha_and_value()
-    probe = Image.fromarray(ramps) if pillow else ramps.transpose(2, 0, 1).copy()
-    try:
-        with first_use, checking():
-            converted = compat.to_rgb(_image_class(state), probe)
-    except (AttributeError, TypeError, ValueError):
-        return None
+    image = Image.fromarray(ramps) if pillow else ramps.transpose(2, 0, 1).copy()
+    converted = compat.to_rgb(_image_class(state), image)
     return np.array(np.asarray(converted)[0]) if len(converted) == 3 else None
 
 
-def channels_first(name: str, array: Array, reading: Reading) -> Array:
+def channels_first(name: str, array: Array, reading: ReadSettings) -> Array:
     if array.ndim == 2:
         return array[None]
     if array.ndim != 3:
@@ -84,7 +79,7 @@ def channels_first(name: str, array: Array, reading: Reading) -> Array:
         data_format = "channels_first"
     elif data_format is None:
         sees_alpha = 4 in (first, last) and not reading.video
-        sees_alpha = sees_alpha and _upstreams_blend(reading.state, pillow=False) is not None
+        sees_alpha = sees_alpha and _upstreams_blend(reading.state, False) is not None
         known = (1, 3) if {first, last} & {1, 3} and not sees_alpha else (1, 3, 4)
         if first not in known and last not in known:
             raise ValueError(
@@ -97,8 +92,8 @@ def channels_first(name: str, array: Array, reading: Reading) -> Array:
     return array.permute(2, 0, 1) if isinstance(array, torch.Tensor) else array.transpose(2, 0, 1)
 
 
-def _rgba_to_rgb(frame: Frame, pixels: Array, reading: Reading) -> Picture:
-    blend = _upstreams_blend(reading.state, pillow=False)
+def _rgba_to_rgb(frame: Frame, pixels: Array, reading: ReadSettings) -> Picture:
+    blend = _upstreams_blend(reading.state, False)
     if blend is None:
         if frame.dtype == torch.uint8:
             return Stored(pixels, blend=white_blend())
@@ -109,12 +104,11 @@ def _rgba_to_rgb(frame: Frame, pixels: Array, reading: Reading) -> Picture:
         return pixels[:3] * pixels[3:] + (1 - pixels[3:])
     if frame.dtype == torch.uint8 and frame.device == CPU:
         return Stored(pixels, blend=blend)
-    with first_use, checking():
-        own = np.array(pixels) if isinstance(pixels, np.ndarray) else pixels
-        return compat.to_rgb(_image_class(reading.state), own)
+    own = np.array(pixels) if isinstance(pixels, np.ndarray) else pixels
+    return run_isolated(partial(compat.to_rgb, _image_class(reading.state), own))
 
 
-def _read_array(name: str, array: Array, reading: Reading) -> Frame:
+def _read_array(name: str, array: Array, reading: ReadSettings) -> Frame:
     pixels = channels_first(name, array, reading)
     # Where upstream has a result of its own for 1 or 4 channels, they are left for it to handle.
     if reading.convert_rgb and len(pixels) == 1 and reading.normalizes_rgb:
@@ -138,31 +132,29 @@ def _load_pillow(name: str, image: Image.Image) -> None:
         ) from error
 
 
-def _pillow_to_rgb(image: Image.Image, reading: Reading) -> Picture:
+def _pillow_to_rgb(image: Image.Image, reading: ReadSettings) -> Picture:
     if not has_transparency(image):
         return opaque_in_rgb(image)
     if reading.video:  # upstream refuses such frames
         return on_white(image)
     # For images, upstream's rule depends on its version, and on how the transparency is stored.
-    with first_use, checking():
-        return compat.to_rgb(reading.state.upstream, image)
+    return run_isolated(partial(compat.to_rgb, reading.state.upstream, image))
 
 
-@lru_cache(maxsize=64)
-def _misreads_images(upstream: type, data_format: str) -> bool:
+@probed()
+def _reads_pillow_images(upstream: type, data_format: str) -> bool:
     """Older versions apply `input_data_format` to a Pillow image, whose layout is not in doubt."""
-    with first_use, checking():
-        return compat.to_rgb(upstream, Image.new("RGB", (7, 5)), data_format).shape != (3, 5, 7)
+    return compat.to_rgb(upstream, Image.new("RGB", (7, 5)), data_format).shape == (3, 5, 7)
 
 
-def _is_misread(image: Image.Image, reading: Reading) -> bool:
+def _is_misread(image: Image.Image, reading: ReadSettings) -> bool:
     if not reading.video:
-        return _misreads_images(reading.state.upstream, reading.data_format)
+        return not _reads_pillow_images(reading.state.upstream, reading.data_format)
     # Upstream stacks frame files with their channels first, and Pillow frames with them last.
     return (reading.data_format == "channels_first") != isinstance(image, FileImage)
 
 
-def _read_pillow(name: str, image: Image.Image, reading: Reading) -> Frame:
+def _read_pillow(name: str, image: Image.Image, reading: ReadSettings) -> Frame:
     if reading.data_format and _is_misread(image, reading):
         if is_strict():
             pixels, is_first = np.atleast_3d(image), reading.data_format == "channels_first"
@@ -191,7 +183,7 @@ def _read_pillow(name: str, image: Image.Image, reading: Reading) -> Frame:
             tell_of_difference(name, [f"{image.mode} colours"], "transformers")
     if converts and image.mode == "RGBA":
         # Not left to `load`: that may run on a thread that a conformance check is waiting for.
-        blend = white_blend() if reading.video else _upstreams_blend(reading.state, pillow=True)
+        blend = white_blend() if reading.video else _upstreams_blend(reading.state, True)
         stored = Stored(image, blend=blend if blend is not None and blend[0, 0] else None)
         return Frame(name, size, lambda: stored)
     if converts:
@@ -204,7 +196,7 @@ def _divided(picture: Picture, options: Options) -> Stored:
     return replace(stored, divisor=options.input_divisor or 0, cpu_exact=options.cpu_exact)
 
 
-def read_frame(name: str, picture: Any, reading: Reading) -> Frame:
+def read_frame(name: str, picture: Image.Image | Array, reading: ReadSettings) -> Frame:
     if isinstance(picture, Image.Image):
         frame = _read_pillow(name, picture, reading)
     else:
@@ -224,11 +216,11 @@ def with_divisor(frame: Frame, options: Options) -> Frame:
     return replace(frame, dtype=torch.float32, load=lambda: _divided(frame.load(), options))
 
 
-def to_upstream_input(name: str, picture: Any, options: Options, converts: bool) -> Any:
-    """An image in a form that upstream's own code reads rightly."""
+def to_upstream_image(picture: Any, options: Options, converts: bool) -> Any:
+    """An image in a form that upstream's own code reads correctly."""
     if isinstance(picture, Image.Image):
         picture.load()
-        picture = given_in_eight_bits(name, picture, "transformers") if converts else picture
+        picture = given_in_eight_bits("an image", picture, "transformers") if converts else picture
     elif isinstance(picture, np.ndarray) and min(picture.strides, default=0) < 0:
         picture = picture.copy()
     if options.input_divisor and getattr(picture, "dtype", np.uint8) in (np.uint8, torch.uint8):

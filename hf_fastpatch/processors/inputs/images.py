@@ -1,43 +1,47 @@
-"""Our steps of an image processor."""
+"""Opens whatever a user passes as images, without decoding any file yet."""
 
 import base64
-import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from ...common.wrapping import Function, is_replaced, run_with
+from ...common.scope import is_bypassed, upstream_only
+from ...common.wrapping import Function, is_replaced, new_without_init
+from ...plan.plans import Frame
 from ...report.messages import say_once
 from ...sources.arrays import is_array
 from ...sources.images.files import FileImage, Loader, open_image
 from ...sources.locations import is_locatable
 from .. import compat
-from ..call import ASIDE, Call, Keywords, Medium, SubProcessor, call_on, current, is_aside
-from ..fused import conformance
-from ..fused.planning import plan_job
-from ..fused.settings import Settings, key_of, resolve
+from ..call import Call, InvalidInput, SubProcessor
+from ..class_state import state_of
 from ..options import leaves
-from ..overrides import InvalidInput, state_of
-from .frames import Reading, read_frame, to_upstream_input
+from .frames import ReadSettings, read_frame, to_upstream_image
 from .messages import listed
-
-if TYPE_CHECKING:
-    from transformers import BatchFeature
-
-_REMEMBERED_SETTINGS = 64
 
 
 class NoImages(ValueError, IndexError):
-    """Upstream raises the second."""
+    """Upstream raises an IndexError for an empty list."""
+
+
+@cache
+def loader_for(upstream: type) -> Loader:
+    """transformers' own way of reading image files, as our reader needs to know it."""
+
+    def decode(content: bytes) -> object:
+        fetch = new_without_init(upstream).fetch_images
+        return upstream_only(lambda: fetch(base64.b64encode(content).decode()))
+
+    return Loader("transformers", compat.download, decode)
 
 
 def opened(processor: SubProcessor, source: Any) -> Any:
-    """In the same nesting, with files measured and not yet decoded."""
+    """The images in the same nesting, with each file measured and not yet decoded."""
     if isinstance(source := listed(source), (list, tuple)):
         return [opened(processor, item) for item in source]
     if isinstance(source, Image.Image):
@@ -50,12 +54,12 @@ def opened(processor: SubProcessor, source: Any) -> Any:
     return processor.fetch_images(source)
 
 
-def fetch_images(upstream: Function, processor: SubProcessor, /, image_url_or_urls: Any) -> Any:
-    """For other people's code, which expects upstream's own type: a tensor, or an image."""
+def fetch_images(original: Function, processor: SubProcessor, /, image_url_or_urls: Any) -> Any:
+    """The wrapper of `fetch_images`. Its callers expect upstream's type: a tensor, or an image."""
     source = image_url_or_urls
-    state = state_of(type(processor)) if is_locatable(source) and not is_aside() else None
+    state = state_of(type(processor)) if is_locatable(source) and not is_bypassed() else None
     if not state or (isinstance(source, str) and state.has_own_loader):
-        return upstream(processor, source)
+        return original(processor, source)
     image = open_image(source, loader := loader_for(state.upstream))
     if not isinstance(image, FileImage):
         return image
@@ -66,13 +70,13 @@ def fetch_images(upstream: Function, processor: SubProcessor, /, image_url_or_ur
     )
 
 
-def flatten(images: Any) -> list[Any]:
+def flatten(images: object) -> list[Any]:
     if isinstance(images, (list, tuple)):
         return [image for item in images for image in flatten(item)]
     return list(images) if is_array(images) and images.ndim == 4 else [images]
 
 
-def _gather(call: Call, images: Any) -> list[Any]:
+def open_inputs(call: Call, images: Any) -> list[Any]:
     if is_replaced(fetch := call.processor.fetch_images):
         images = fetch(images)
     images = opened(call.processor, images)
@@ -83,83 +87,25 @@ def _gather(call: Call, images: Any) -> list[Any]:
     return images if isinstance(images, list) else [images]
 
 
-def _finish(call: Call, settings: Settings) -> "BatchFeature":
-    call.settings = settings
+def frames_of(call: Call) -> list[list[Frame]]:
+    """Each image as a video of one frame."""
     images = flatten(call.inputs)
-    reading = Reading.of(call, sum([isinstance(image, FileImage) for image in images]))
-    clips = [[read_frame(f"image {i}", image, reading)] for i, image in enumerate(images)]
-    return call.finish(plan_job(call, settings, clips))
+    how = ReadSettings.of(call, sum([isinstance(image, FileImage) for image in images]))
+    return [[read_frame(f"image {i}", image, how)] for i, image in enumerate(images)]
 
 
-def _resolve(call: Call, arguments: Keywords) -> Settings:
-    """Settings that may be cached get their own copy of the processor's `size` and the like."""
-    return resolve(call, copy.deepcopy(arguments) if key_of(call) else arguments)
-
-
-def fuse(
-    upstream: Function, processor: SubProcessor, /, *args: Any, **arguments: Any
-) -> "BatchFeature":
-    """In the place of `_preprocess_image_like_inputs`, which is given resolved settings."""
-    call = call_on(processor)
-    if call is None or call.declined:
-        return upstream(processor, *args, **arguments)
-    call.resolved()
-    return _finish(call, _resolve(call, arguments))
-
-
-def _attempt(call: Call) -> "BatchFeature":
-    """Resolving weighs on a small image, so it is redone only when something has changed."""
-    key, remembered = key_of(call), call.state.settings
-    if settings := remembered.get(key):
-        return _finish(call, settings)
-    try:
-        if compat.goes_image_by_image(call.state.upstream):
-            arguments = compat.arguments_for_one(call.processor, call.kwargs)
-            return _finish(call, _resolve(call, arguments))
-        return call.resolve()
-    finally:  # a call that is declined for its pictures has resolved them too
-        if key and call.settings:
-            if len(remembered) >= _REMEMBERED_SETTINGS:
-                remembered.clear()
-            remembered[key] = call.settings
-
-
-def _to_upstream_input(call: Call, value: Any) -> Any:
-    if isinstance(value, list):
-        return [_to_upstream_input(call, item) for item in value]
-    return to_upstream_input("an image", value, call.options, bool(call.setting("do_convert_rgb")))
-
-
-def _for_upstream(call: Call, images: list[Any], _: ExitStack) -> tuple[list[Any], Keywords]:
-    is_even = len({isinstance(item, list) for item in images}) == 1
-    return _to_upstream_input(call, images if is_even else flatten(images)), call.kwargs
-
-
-IMAGES = Medium(_gather, _attempt, _for_upstream, conformance.check)
-
-
-def preprocess(
-    upstream: Function, processor: SubProcessor, /, images: Any, *args: Any, **kwargs: Any
-) -> "BatchFeature":
-    from ..dispatch import enter
-
-    return enter(IMAGES, upstream, processor, images, args, kwargs)
-
-
-STEPS: dict[str, Function] = {
-    "preprocess": preprocess,
-    "fetch_images": fetch_images,
-    "_preprocess_image_like_inputs": fuse,
-}
-
-
-@cache
-def loader_for(upstream: type) -> Loader:
-    def decode(content: bytes) -> object:
-        fetch, text = compat.bare(upstream).fetch_images, base64.b64encode(content).decode()
-        return run_with(current, ASIDE, lambda: fetch(text))
-
-    return Loader("transformers", compat.download, decode)
+def to_upstream_input(call: Call, images: list[Any] | None = None) -> list[Any]:
+    """The opened images, in forms that upstream's own code reads correctly."""
+    if images is None:
+        is_evenly_nested = len({isinstance(item, list) for item in call.inputs}) == 1
+        images = call.inputs if is_evenly_nested else flatten(call.inputs)
+    converts = bool(call.setting("do_convert_rgb"))
+    return [
+        to_upstream_input(call, item)
+        if isinstance(item, list)
+        else to_upstream_image(item, call.options, converts)
+        for item in images
+    ]
 
 
 def _other_mode(image: object) -> str | None:

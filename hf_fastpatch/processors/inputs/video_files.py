@@ -6,8 +6,7 @@ chooses and asks for none, and we then decode those ourselves.
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,9 +14,9 @@ import numpy as np
 import torch
 from transformers import video_utils
 
-from ...common.probes import first_use
-from ...common.wrapping import is_replaced
-from ...engines.threads import checking
+from ...common.equality import identical
+from ...common.probes import probed
+from ...common.wrapping import Function, is_replaced, new_without_init
 from ...plan.plans import Frame
 from ...report.messages import say_once
 from ...sources.downloads import LARGEST_VIDEO
@@ -65,16 +64,14 @@ def _streamed(
     return stream.frames(metadata.frames_indices), metadata
 
 
-@cache
-def _streaming_conforms(fetch_videos: Any, cls: type, *readers: Any) -> bool:
+@probed()
+def _streaming_conforms(fetch_videos: Function, cls: type, *readers: object) -> bool:
     """The `readers` are there so that a change to one of them is checked anew."""
-    fetch, file = partial(fetch_videos, object.__new__(cls)), probe_file()
-    with suppress(Exception), first_use, checking(), as_path(file) as path:
+    fetch, file = partial(fetch_videos, new_without_init(cls)), probe_file()
+    with as_path(file) as path:
         ours, our_metadata = _streamed(fetch, file, path, None, is_alone=True)
-        theirs, metadata = fetch(path, sample_indices_fn=None)
         pictures: list[Any] = [frame.load() for frame in ours]
-        return repr(our_metadata) == repr(metadata) and torch.equal(torch.stack(pictures), theirs)
-    return False
+        return identical((torch.stack(pictures), our_metadata), fetch(path, sample_indices_fn=None))
 
 
 def _can_stream(fetch: Any) -> bool:

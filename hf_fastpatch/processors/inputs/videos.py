@@ -1,16 +1,16 @@
-"""Sorts whatever a user passes as videos into a flat batch, without copying any pixels."""
+"""Opens whatever a user passes as videos, and picks their frames with upstream's sampler."""
 
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from transformers import video_utils
 
-from ...common.wrapping import Function, is_replaced
+from ...common.wrapping import is_replaced
 from ...engines.portable import as_tensor
 from ...plan.pictures import Array
 from ...plan.plans import MAX_FRAMES, Frame
@@ -23,14 +23,9 @@ from ...sources.video.decoder import is_decoder
 from ...sources.video.files import as_path, locate_video
 from ...sources.video.streams import as_numbers
 from .. import compat
-from ..call import Call, Keywords, Medium, SubProcessor, call_on
-from ..fused import conformance
-from ..fused.planning import plan_job
-from ..fused.settings import resolve
-from ..overrides import InvalidInput
-from ..steps.conversion import prepare_videos
+from ..call import Call, InvalidInput, Keywords, SubProcessor
 from . import images
-from .frames import Reading, read_frame, with_divisor
+from .frames import ReadSettings, read_frame, with_divisor
 from .messages import listed
 from .video_files import Sampler, download_video, is_left_to, read_video
 
@@ -50,8 +45,8 @@ class Unstacked(list[Any]):
         self.whole = whole
 
 
-class Batch(list[str]):
-    """Videos that are sorted already. A full processor sees only names, which it counts."""
+class VideoBatch(list[str]):
+    """Videos that are opened already. A full processor sees only names, which it counts."""
 
     def __init__(self, videos: list[Any]) -> None:
         # An Omni processor also opens the files, for their sound.
@@ -67,7 +62,8 @@ def _is_frame(value: Any) -> bool:
     return isinstance(value, Image.Image) or (is_array(value) and value.ndim <= 3)
 
 
-def _sorted(value: Any, depth: int, open_frame: Callable[[Any], Any]) -> list[Any]:
+def _videos_in(value: Any, depth: int, open_frame: Callable[[object], object]) -> list[Any]:
+    """`depth` is the number of lists that `value` is nested in."""
     if is_array(value := listed(value)) and value.ndim == 4:
         if len(value) == 0:
             raise ValueError(f"a video of shape {tuple(value.shape)} has no frames")
@@ -87,40 +83,27 @@ def _sorted(value: Any, depth: int, open_frame: Callable[[Any], Any]) -> list[An
     items = list(value)
     frames = sum(map(_is_frame, items))
     # Iterating over an animation gives one object again and again, which is not several videos.
-    apart = all(map(_is_animation, items)) and len(set(map(id, items))) == len(items)
-    if items and frames == len(items) and not apart:
+    are_animations = all(map(_is_animation, items)) and len(set(map(id, items))) == len(items)
+    if items and frames == len(items) and not are_animations:
         return [items]
     files = sum(map(is_locatable, items))
     if files and frames + files == len(items) and (frames or depth >= _DEPTH_OF_FRAME_FILES):
         return [FrameFiles(open_frame(item) if is_locatable(item) else item for item in items)]
-    return [video for item in items for video in _sorted(item, depth + 1, open_frame)]
+    return [video for item in items for video in _videos_in(item, depth + 1, open_frame)]
 
 
-def batch_videos(videos: Any, open_frame: Callable[[Any], Any]) -> list[Any]:
-    """Each video as a list of frames, or as the video file that it was given as."""
-    if isinstance(videos, Batch):
-        return videos.videos
-    if not (batch := _sorted(videos, 0, open_frame)):
-        raise ValueError("videos is an empty list; give at least one, or pass videos=None")
-    return batch
+def batch_videos(processor: SubProcessor, videos: object) -> list[Any]:
+    """A flat batch, in which each video is a list of frames, or the file that it was given as."""
 
-
-if TYPE_CHECKING:
-    from transformers import BatchFeature
-
-
-class _Clips(list[list[Frame]]):
-    """Each video's sampled frames, on their way through upstream's `preprocess`."""
-
-    preparation: Keywords
-
-
-def batched(processor: SubProcessor, videos: Any) -> list[Any]:
-    def open_frame(source: Any) -> Any:
+    def open_frame(source: object) -> object:
         is_theirs = isinstance(source, str) and is_replaced(processor.fetch_images)
         return processor.fetch_images(source) if is_theirs else images.opened(processor, source)
 
-    return batch_videos(videos, open_frame)
+    if isinstance(videos, VideoBatch):
+        return videos.videos
+    if not (batch := _videos_in(videos, 0, open_frame)):
+        raise ValueError("videos is an empty list; give at least one, or pass videos=None")
+    return batch
 
 
 def _is_channels_last_tensor(video: object) -> bool:
@@ -128,8 +111,8 @@ def _is_channels_last_tensor(video: object) -> bool:
     return isinstance(whole, torch.Tensor) and whole.shape[3] == 3 and whole.shape[1] > 4
 
 
-def _gather(call: Call, inputs: Any) -> list[Any]:
-    videos = batched(call.processor, inputs)
+def open_inputs(call: Call, inputs: object) -> list[Any]:
+    videos = batch_videos(call.processor, inputs)
     if compat.VERSION < (5, 0) and any(map(_is_channels_last_tensor, videos)):
         say_once(
             "transformers 4.57 takes the rows of a channels-last video tensor for its channels. "
@@ -149,100 +132,11 @@ def _gather(call: Call, inputs: Any) -> list[Any]:
     return videos
 
 
-def _stacked(frames: list[Frame]) -> torch.Tensor:
-    return torch.stack([as_tensor(plain(f.load()), f.device)[: f.channels] for f in frames])
+def _read_frames(index: int, video: list[Any], how: ReadSettings) -> list[Frame]:
+    return [read_frame(f"video {index}, frame {i}", f, how) for i, f in enumerate(video)]
 
 
-def sample(
-    upstream: Function, processor: SubProcessor, /, videos: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """In the place of `_decode_and_sample_videos`."""
-    if (call := call_on(processor)) is None:
-        return upstream(processor, videos, *args, **kwargs)
-    call.resolved()
-    if call.declined and not (call.inputs and videos is call.inputs):
-        return upstream(processor, videos, *args, **kwargs)
-    clips, metadata = sampled(call, videos, kwargs["video_metadata"], kwargs["sample_indices_fn"])
-    return [*map(_stacked, clips)] if call.declined else _Clips(clips), metadata
-
-
-def prepare(
-    upstream: Function, processor: SubProcessor, /, videos: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """In the place of `_prepare_input_videos`. The kernel converts frames as it reads them."""
-    if isinstance(videos, _Clips):
-        videos.preparation = kwargs
-        return videos
-    if (call := call_on(processor)) and call.inputs and isinstance(videos[0], torch.Tensor):
-        kwargs["input_data_format"] = "channels_first"  # as we have stacked them
-    return prepare_videos(upstream, processor, videos, *args, **kwargs)
-
-
-def fuse(
-    upstream: Function, processor: SubProcessor, /, videos: Any, *args: Any, **arguments: Any
-) -> Any:
-    """In the place of `_preprocess`, which is given resolved settings."""
-    if not isinstance(videos, _Clips) or (call := call_on(processor)) is None:
-        return upstream(processor, videos, *args, **arguments)
-    job = plan_job(call, resolve(call, arguments, videos.preparation), videos)
-    all_files = not any(isinstance(video, list) for video in call.inputs)
-    if all_files and len(videos) > 1 and job.was_too_short:
-        raise ValueError(
-            f"{videos[0][0].name.rpartition(',')[0]} and the other files hold one frame each; "
-            "if they are the frames of one video, nest them three deep: "
-            "videos=[[[first, second, ...]]]"
-        )
-    return call.finish(job)
-
-
-def _for_upstream(call: Call, videos: list[Any], scope: ExitStack) -> tuple[list[Any], Keywords]:
-    """Paths alone, or arrays alone. `sample` reads whatever upstream has no form for."""
-    fetch, reading = call.processor.fetch_videos, Reading.of(call)
-
-    def as_array(index: int, video: list[Any]) -> Any:
-        whole = video.whole if isinstance(video, Unstacked) else None
-        is_plain = isinstance(whole, torch.Tensor) and whole.shape[1] == 3
-        if is_plain and reading.data_format != "channels_last" and not call.options.input_divisor:
-            return whole
-        return _stacked(frames_of(index, video, reading))
-
-    if all(isinstance(video, list) for video in videos):
-        return [as_array(*numbered) for numbered in enumerate(videos)], call.kwargs
-    paths = []
-    for video in videos:
-        if is_left_to(fetch, video):
-            paths.append(video)
-        elif isinstance(video, list) or not (file := locate_video(video, download_video)):
-            return videos, call.kwargs
-        else:
-            paths.append(scope.enter_context(as_path(file)))
-    return videos if call.options.input_divisor else paths, call.kwargs
-
-
-VIDEOS = Medium(_gather, Call.resolve, _for_upstream, conformance.check)
-
-
-def preprocess(
-    upstream: Function, processor: SubProcessor, /, videos: Any, **kwargs: Any
-) -> "BatchFeature":
-    from ..dispatch import enter
-
-    return enter(VIDEOS, upstream, processor, videos, (), kwargs)
-
-
-STEPS: dict[str, Function] = {
-    "preprocess": preprocess,
-    "_decode_and_sample_videos": sample,
-    "_prepare_input_videos": prepare,
-    "_preprocess": fuse,
-}
-
-
-def frames_of(index: int, video: list[Any], reading: Reading) -> list[Frame]:
-    return [read_frame(f"video {index}, frame {i}", f, reading) for i, f in enumerate(video)]
-
-
-def _stand_in(video: object, frames: list[Frame] | None) -> object:
+def _metadata_source(video: object, frames: list[Frame] | None) -> object:
     """What upstream would take a video's default metadata from. Of files it knows no size."""
     if frames is None:
         return [""]
@@ -280,16 +174,14 @@ def _chosen(index: int, frames: list[Frame], metadata: "video_utils.VideoMetadat
         ) from None
 
 
-def sampled(
-    call: Call, videos: list[Any], given_metadata: object, sampler: Sampler | None
+def sample_frames(
+    call: Call, given_metadata: object, sampler: Sampler | None
 ) -> tuple[list[list[Frame]], Any]:
     """Each video's chosen frames, and the metadata."""
-    sampler = sampler and _within_limit(call, sampler)
-    reading = Reading.of(call, sum(len(v) for v in videos if isinstance(v, FrameFiles)))
-    whole = [
-        frames_of(i, v, reading) if isinstance(v, list) else None for i, v in enumerate(videos)
-    ]
-    stand_ins = list(map(_stand_in, videos, whole))
+    videos, sampler = call.inputs, sampler and _within_limit(call, sampler)
+    how = ReadSettings.of(call, sum(len(v) for v in videos if isinstance(v, FrameFiles)))
+    whole = [_read_frames(i, v, how) if isinstance(v, list) else None for i, v in enumerate(videos)]
+    stand_ins = list(map(_metadata_source, videos, whole))
     metadata, clips = list(video_utils.make_batched_metadata(stand_ins, given_metadata)), []
     for index, frames in enumerate(whole):
         if frames is None:
@@ -307,3 +199,45 @@ def sampled(
             )
         clips.append(frames)
     return clips, metadata if any(whole) else tuple(metadata)
+
+
+def _stacked(frames: list[Frame]) -> torch.Tensor:
+    return torch.stack([as_tensor(plain(f.load()), f.device)[: f.channels] for f in frames])
+
+
+def _as_array(call: Call, index: int, video: list[Any]) -> torch.Tensor:
+    whole, how = video.whole if isinstance(video, Unstacked) else None, ReadSettings.of(call)
+    is_channels_first = isinstance(whole, torch.Tensor) and whole.shape[1] == 3
+    if is_channels_first and how.data_format != "channels_last" and not call.options.input_divisor:
+        return torch.as_tensor(whole)
+    return _stacked(_read_frames(index, video, how))
+
+
+def to_upstream_input(call: Call, kwargs: Keywords, files: ExitStack) -> tuple[list[Any], Keywords]:
+    """The opened videos in a form that upstream reads, and any methods to replace for them.
+
+    Upstream takes arrays alone or paths alone. For any other batch, we decode the frames for it.
+    """
+
+    def decode(
+        _: object, video_metadata: object, sample_indices_fn: Sampler | None, **__: object
+    ) -> object:
+        clips, metadata = sample_frames(call, video_metadata, sample_indices_fn)
+        return [*map(_stacked, clips)], metadata
+
+    videos, fetch = call.inputs, call.processor.fetch_videos
+    if not any(is_left_to(fetch, video) for video in videos):
+        kwargs["input_data_format"] = "channels_first"  # as we stack frames, and decoders give them
+    if all(isinstance(video, list) for video in videos):
+        return [_as_array(call, *numbered) for numbered in enumerate(videos)], {}
+    paths = []
+    for video in videos if not call.options.input_divisor else ():
+        if is_left_to(fetch, video):
+            paths.append(video)
+        elif not isinstance(video, list) and (file := locate_video(video, download_video)):
+            paths.append(files.enter_context(as_path(file)))
+    return (
+        (paths, {})
+        if len(paths) == len(videos)
+        else (videos, {"_decode_and_sample_videos": decode})
+    )

@@ -9,24 +9,24 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ...common.wrapping import Function
+from ...common.wrapping import Function, is_intact
 from ...plan.pictures import Array, Pixels, size_of
 from ...plan.plans import CPU
 from ...sources.images.modes import has_transparency, opaque_in_rgb
 from ...sources.pillow_memory import blocks_of
-from .probes import can_run, counted, is_on, is_stock, learnt, method_of
+from ..fused.reference import LibraryOps
 from .strides import (
     SIDES,
     InputStrides,
     OutputStrides,
-    form_of,
-    hold,
+    input_strides,
     is_large,
-    kind_of,
+    matches,
     new_array,
+    output_strides,
     pixels_of,
 )
-from .writing import Work, Writer, pack, writer_for
+from .writing import Writer, counted, pack, probe_step, steps_are_on, writer_for
 
 _FEWEST_PIXELS = 320 * 320
 _PACKED = InputStrides((3, 23, 29), (1, 3 * 29, 3))
@@ -74,16 +74,18 @@ def _small_image() -> Image.Image:
     return Image.fromarray(_PACKED.miniature().transpose(1, 2, 0))
 
 
-def _converts_as_shipped(upstream: Function, processor: object, kwargs: dict[str, Any]) -> bool:
+def _conversion_is_intact(original: Function, processor: object, kwargs: dict[str, Any]) -> bool:
     return (
         kwargs.get("device") in (None, "cpu", CPU)
-        and is_stock(upstream)
-        and (not kwargs.get("do_convert_rgb") or is_stock(method_of(processor, "convert_to_rgb")))
-        and can_run()
+        and is_intact(original)
+        and (
+            not kwargs.get("do_convert_rgb")
+            or is_intact(getattr(processor, "convert_to_rgb", None))
+        )
     )
 
 
-def _converted(upstream: Function, processor: object, image: Any, kwargs: dict[str, Any]) -> Any:
+def _converted(original: Function, processor: object, image: Any, kwargs: dict[str, Any]) -> Any:
     is_last, kind, picture, mode = False, None, image, "RGB"
     if isinstance(image, Image.Image):
         if not _is_plain(image, _CONVERTED if kwargs.get("do_convert_rgb") else (mode,)):
@@ -99,9 +101,9 @@ def _converted(upstream: Function, processor: object, image: Any, kwargs: dict[s
             return None
         if is_last := shape[2] == 3:
             picture = picture.transpose(2, 0, 1)
-        if not is_large(picture, _FEWEST_PIXELS) or (kind := kind_of(picture)) is None:
+        if not is_large(picture, _FEWEST_PIXELS) or (kind := input_strides(picture)) is None:
             return None
-    if not _converts_as_shipped(upstream, processor, kwargs):
+    if not _conversion_is_intact(original, processor, kwargs):
         return None
     known = {name: value for name, value in kwargs.items() if name in _KNOWN}
 
@@ -111,32 +113,32 @@ def _converted(upstream: Function, processor: object, image: Any, kwargs: dict[s
         if mode != "RGB":
             small = (given := small.convert(mode)).convert("RGB")
         given = torch.from_numpy(given) if isinstance(image, torch.Tensor) else given
-        expected = upstream(processor, given, **kwargs)
+        expected = original(processor, given, **kwargs)
         if tuple(expected.shape) != _PACKED.shape:
             return None
-        writer, form = writer_for(Work()), form_of(expected, small)
+        writer, form = writer_for(LibraryOps()), output_strides(expected, small)
         if not (writer and form) or (kind and form.interleaved):
             return None
-        hold("conversion of a picture", _copied(writer, form, [small]), expected)
-        return writer, form
+        is_right = matches("conversion of a picture", _copied(writer, form, [small]), expected)
+        return (writer, form) if is_right else None
 
-    convert = method_of(processor, "convert_to_rgb") if kwargs.get("do_convert_rgb") else None
-    key = upstream, convert, kind and type(image), kind, is_last, mode, *known.items(), *kwargs
-    if not (found := learnt(key, probe)):
+    convert = kwargs.get("do_convert_rgb") and getattr(type(processor), "convert_to_rgb", None)
+    key = original, convert, kind and type(image), kind, is_last, mode, *known.items(), *kwargs
+    if not (found := probe_step(key, probe)):
         return None
     if mode != "RGB":
         picture = image.convert("RGB") if found[1].interleaved else opaque_in_rgb(image)
-    return counted(_copied(*found, [picture]))
+    return counted("conversion", _copied(*found, [picture]))
 
 
-def process_image(upstream: Function, processor: object, /, *args: Any, **kwargs: Any) -> Any:
-    """In the place of `process_image`, which was `_process_image` before transformers 5.4."""
-    if is_on() and len(args) + ("image" in kwargs) == 1:
+def process_image(original: Function, processor: object, /, *args: Any, **kwargs: Any) -> Any:
+    """The wrapper of `process_image`, which was `_process_image` before transformers 5.4."""
+    if steps_are_on() and len(args) + ("image" in kwargs) == 1:
         image = args[0] if args else kwargs["image"]
         rest = kwargs if args else {k: v for k, v in kwargs.items() if k != "image"}
-        if (result := _converted(upstream, processor, image, rest)) is not None:
+        if (result := _converted(original, processor, image, rest)) is not None:
             return result
-    return upstream(processor, *args, **kwargs)
+    return original(processor, *args, **kwargs)
 
 
 def _stacked(frames: Sequence[Image.Image]) -> NDArray[np.uint8]:
@@ -153,60 +155,68 @@ def _is_plain_video(video: Any) -> bool:
     )
 
 
-def stack_frames(upstream: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """In the place of `convert_pil_frames_to_video`."""
+def stack_frames(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """The wrapper of `convert_pil_frames_to_video`."""
 
     def probe() -> bool:
         frames = [_small_image(), _small_image().rotate(180)]
-        (expected,) = upstream([frames])
-        hold("stacking of frames", _stacked(frames), expected)
-        return True
+        (expected,) = original([frames])
+        is_right = matches("stacking of frames", _stacked(frames), expected)
+        return is_right
 
-    if is_on() and len(args) == 1 and not kwargs and type(videos := args[0]) is list and videos:
-        is_plain = all(map(_is_plain_video, videos)) and is_stock(upstream) and can_run()
-        if is_plain and learnt(upstream, probe):
-            return counted([_stacked(video) for video in videos])
-    return upstream(*args, **kwargs)
+    if (
+        steps_are_on()
+        and len(args) == 1
+        and not kwargs
+        and type(videos := args[0]) is list
+        and videos
+    ):
+        is_plain = all(map(_is_plain_video, videos)) and is_intact(original)
+        if is_plain and probe_step(original, probe):
+            return counted("conversion", [_stacked(video) for video in videos])
+    return original(*args, **kwargs)
 
 
 def _in_planes(
-    upstream: Function, processor: object, video: Any, kwargs: dict[str, Any]
+    original: Function, processor: object, video: Any, kwargs: dict[str, Any]
 ) -> Array | None:
     if getattr(video, "shape", ())[3:] != (3,) or (pixels := pixels_of(video)) is None:
         return None
     pixels = pixels.transpose(0, 3, 1, 2)
-    if not is_large(pixels, _FEWEST_PIXELS // 4) or (kind := kind_of(pixels)) is None:
+    if not is_large(pixels, _FEWEST_PIXELS // 4) or (kind := input_strides(pixels)) is None:
         return None
-    if not _converts_as_shipped(upstream, processor, kwargs):
+    if not _conversion_is_intact(original, processor, kwargs):
         return None
 
     def probe() -> tuple[Writer, OutputStrides] | None:
         small = kind.miniature()
         given: Any = small.transpose(0, 2, 3, 1)
         given = torch.from_numpy(given) if isinstance(video, torch.Tensor) else given
-        (expected,) = upstream(processor, [given], **kwargs)
-        writer, form = writer_for(Work()), form_of(expected, small)
+        (expected,) = original(processor, [given], **kwargs)
+        writer, form = writer_for(LibraryOps()), output_strides(expected, small)
         if not (writer and form) or form.interleaved or tuple(expected.shape) != small.shape:
             return None
-        hold("conversion of a video", _copied(writer, form, list(small), len(small)), expected)
-        return writer, form
+        is_right = matches(
+            "conversion of a video", _copied(writer, form, list(small), len(small)), expected
+        )
+        return (writer, form) if is_right else None
 
-    convert = method_of(processor, "convert_to_rgb") if kwargs.get("do_convert_rgb") else None
-    found = learnt((upstream, convert, type(video), kind, *kwargs.items()), probe)
+    convert = kwargs.get("do_convert_rgb") and getattr(type(processor), "convert_to_rgb", None)
+    found = probe_step((original, convert, type(video), kind, *kwargs.items()), probe)
     return _copied(*found, list(pixels), len(pixels)) if found else None
 
 
 def prepare_videos(
-    upstream: Function, processor: object, videos: Any, /, *args: Any, **kwargs: Any
+    original: Function, processor: object, /, videos: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """For `_prepare_input_videos`, on videos that have their channels last."""
-    if is_on() and not args and type(videos) is list and videos:
+    """The wrapper of `_prepare_input_videos`, for videos that have their channels last."""
+    if steps_are_on() and not args and type(videos) is list and videos:
         # Upstream takes the first video's order of axes for that of all, so we do all or none.
         results = []
         for video in videos:
-            if (result := _in_planes(upstream, processor, video, kwargs)) is None:
+            if (result := _in_planes(original, processor, video, kwargs)) is None:
                 break
             results.append(result)
         else:
-            return counted(results)
-    return upstream(processor, videos, *args, **kwargs)
+            return counted("conversion", results)
+    return original(processor, videos, *args, **kwargs)

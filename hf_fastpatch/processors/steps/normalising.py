@@ -8,11 +8,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...common.wrapping import Function
+from ...common.caching import frozen
+from ...common.wrapping import Function, home_of, is_intact, unpatched
 from ...plan.pictures import Array
-from .probes import can_run, counted, exact_key, is_on, is_stock, learnt, method_of
-from .strides import OutputStrides, form_of, hold, is_large, kind_of, pictures_in, pixels_of
-from .writing import Work, Writer, writer_for
+from ..fused.reference import LibraryOps
+from .strides import (
+    OutputStrides,
+    input_strides,
+    is_large,
+    matches,
+    output_strides,
+    pictures_in,
+    pixels_of,
+)
+from .writing import Writer, counted, probe_step, steps_are_on, writer_for
 
 Write: TypeAlias = Callable[[list[NDArray[Any]], NDArray[Any]], None]
 Constants: TypeAlias = tuple[NDArray[np.float32], NDArray[np.float32]]  # means and deviations
@@ -21,7 +30,7 @@ _FEWEST_PIXELS = 200 * 200
 _FEWEST_IN_PLANES = 3 * 1000 * 1000  # values in all: torch is as quick on planes that stay in cache
 _VALUES_AT_ONCE = 1 << 16  # they stay in cache between the two operations
 _FUSED = ("images", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
-_CALLED = ("rescale", "normalize")
+_CALLED = ("_fuse_mean_std_and_rescale_factor", "rescale", "normalize")
 
 
 def _by_rows(constants: Constants, pictures: list[NDArray[Any]], out: NDArray[Any]) -> None:
@@ -55,7 +64,7 @@ def _for_bytes(
     ramp = np.tile(np.arange(256, dtype=np.uint8), (3, 1, 1))
     table = np.asarray(theirs(ramp.copy()))
     if not form.interleaved or table[0].tobytes() == table[1].tobytes() == table[2].tobytes():
-        if (writer := writer_for(Work(table=table.tobytes()))) is None:
+        if (writer := writer_for(LibraryOps(table=table.tobytes()))) is None:
             return None
         return partial(_as_if_planes, writer) if form.interleaved else writer.planes
     write, ours = partial(_by_rows, constants()), np.empty((1, 1, 256, 3), np.float32)
@@ -75,7 +84,7 @@ def _is_worth_it(image: Any) -> bool:
 
 
 def _mapped(
-    upstream: Function,
+    original: Function,
     processor: object,
     given: dict[str, Any],
     name: str,
@@ -86,15 +95,15 @@ def _mapped(
     if (pixels := pixels_of(image := given.get(name), dtype)) is None:
         return None
     is_tensor = isinstance(image, torch.Tensor)
-    if (kind := kind_of(pixels)) is None or not is_stock(upstream) or not can_run():
+    if (kind := input_strides(pixels)) is None or not is_intact(original):
         return None
     try:
-        settings = tuple((key, exact_key(value)) for key, value in given.items() if key != name)
+        settings = frozen({key: value for key, value in given.items() if key != name})
     except TypeError:
         return None
 
     def theirs(pixels: NDArray[Any]) -> Any:
-        return upstream(
+        return original(
             processor, **{**given, name: torch.from_numpy(pixels) if is_tensor else pixels}
         )
 
@@ -104,7 +113,7 @@ def _mapped(
     def probe() -> tuple[OutputStrides, Write] | None:
         small = kind.miniature(dtype)
         expected = theirs(small)
-        form = form_of(expected, small)
+        form = output_strides(expected, small)
         if not form or form.dtype != np.float32 or tuple(expected.shape) != small.shape:
             return None
         if dtype is np.uint8:
@@ -113,11 +122,11 @@ def _mapped(
             write = partial(_by_rows, constants()) if form.interleaved else None
         if not write:
             return None
-        hold("normalisation", written(form, write, small), expected)
-        return form, write
+        is_right = matches("normalisation", written(form, write, small), expected)
+        return (form, write) if is_right else None
 
-    found = learnt((upstream, is_tensor, dtype, kind, settings), probe)
-    return counted(written(*found, pixels)) if found else None
+    found = probe_step((original, is_tensor, dtype, kind, settings), probe)
+    return counted("normalisation", written(*found, pixels)) if found else None
 
 
 def _named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -126,50 +135,49 @@ def _named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
     return given if len(given) == len(args) + len(kwargs) else {}
 
 
-def _keeps_shared_steps(upstream: Function, processor: object) -> bool:
+def _keeps_shared_steps(original: Function, processor: object) -> bool:
     """A class's own `normalize` need not treat each value by itself, even one of transformers'."""
-    home = getattr(upstream, "__globals__", None)
-    fuse = getattr(method_of(processor, "_fuse_mean_std_and_rescale_factor"), "__wrapped__", None)
-    methods = fuse, *(method_of(processor, name) for name in _CALLED)
-    return all(getattr(method, "__globals__", ()) is home for method in methods)
+    methods = (getattr(type(processor), name, None) for name in _CALLED)
+    is_own = vars(processor).keys().isdisjoint(_CALLED)
+    return is_own and all(home_of(unpatched(method)) == home_of(original) for method in methods)
 
 
 def rescale_and_normalize(
-    upstream: Function, processor: object, /, *args: Any, **kwargs: Any
+    original: Function, processor: object, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if not (is_on() and _is_worth_it(args[0] if args else kwargs.get("images"))):
-        return upstream(processor, *args, **kwargs)
+    if not (steps_are_on() and _is_worth_it(args[0] if args else kwargs.get("images"))):
+        return original(processor, *args, **kwargs)
     given = _named(_FUSED, args, kwargs)
 
     def constants() -> Constants:
         unscale = np.float32(1 / given["rescale_factor"] if given["do_rescale"] else 1)
         return _three(given["image_mean"]) * unscale, _three(given["image_std"]) * unscale
 
-    if _keeps_shared_steps(upstream, processor):
-        result = _mapped(upstream, processor, given, "images", constants)
+    if _keeps_shared_steps(original, processor):
+        result = _mapped(original, processor, given, "images", constants)
         if result is not None:
             return result
-    return upstream(processor, *args, **kwargs)
+    return original(processor, *args, **kwargs)
 
 
 def _of_arrays(
     names: tuple[str, ...],
     dtype: type,
-    upstream: Function,
+    original: Function,
     processor: object,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not (is_on() and _is_worth_it(args[0] if args else kwargs.get("image"))):
-        return upstream(processor, *args, **kwargs)
+    if not (steps_are_on() and _is_worth_it(args[0] if args else kwargs.get("image"))):
+        return original(processor, *args, **kwargs)
     given = _named(names, args, kwargs)
 
     def constants() -> Constants:
         return _three(given["mean"]), _three(given["std"])
 
-    result = _mapped(upstream, processor, given, "image", constants, dtype)
-    return upstream(processor, *args, **kwargs) if result is None else result
+    result = _mapped(original, processor, given, "image", constants, dtype)
+    return original(processor, *args, **kwargs) if result is None else result
 
 
 # The Pillow back end takes the two steps one after the other.

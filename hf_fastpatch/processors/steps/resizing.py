@@ -8,21 +8,21 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ...common.wrapping import Function, rebound, unpatched
+from ...common.wrapping import Function, is_intact, is_replaced, rebound
 from ...plan.pictures import Array, Size
-from .probes import can_run, counted, is_on, is_stock, learnt
+from ..fused.reference import LibraryOps
 from .strides import (
     RESIZED,
     SIDES,
     OutputStrides,
-    form_of,
-    hold,
+    input_strides,
     is_large,
-    kind_of,
+    matches,
+    output_strides,
     pictures_in,
     pixels_of,
 )
-from .writing import Work, Writer, writer_for
+from .writing import Writer, counted, probe_step, steps_are_on, writer_for
 
 _FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # as `Image.Resampling` numbers them
 # A size that is new costs us its taps, which fewer pixels, before and after, do not repay.
@@ -62,28 +62,31 @@ def _resized(
     if not all(side in SIDES for side in size):
         return None
     pixels = pixels_of(image)
-    if pixels is None or pixels.shape[-2:] == size or not can_run():
+    if pixels is None or pixels.shape[-2:] == size:
         return None
-    if (kind := kind_of(pixels)) is None:
+    if (kind := input_strides(pixels)) is None:
         return None
 
     def probe() -> tuple[Writer, OutputStrides] | None:
         small = kind.miniature()
         given = torch.from_numpy(small) if library == "torch" else small
         expected = theirs(given, **{**kwargs, "size": RESIZED})
-        writer, form = writer_for(Work(library, filter), resizes=True), form_of(expected, small)
+        writer, form = (
+            writer_for(LibraryOps(library, filter), resizes=True),
+            output_strides(expected, small),
+        )
         if not (writer and form):
             return None
-        hold("resize", _written(writer, form, small, RESIZED), expected)
-        return writer, form
+        is_right = matches("resize", _written(writer, form, small, RESIZED), expected)
+        return (writer, form) if is_right else None
 
-    found = learnt((theirs, filter, kind), probe)
-    return counted(_written(*found, pixels, size)) if found else None
+    found = probe_step((theirs, filter, kind), probe)
+    return counted("resize", _written(*found, pixels, size)) if found else None
 
 
 def resize_tensor(theirs: Function, image: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """In the place of torchvision's resize of a plain tensor."""
-    if is_on() and not args and is_large(image, _FEWEST_PIXELS - _area(kwargs.get("size"))):
+    """The wrapper of torchvision's resize of a plain tensor."""
+    if steps_are_on() and not args and is_large(image, _FEWEST_PIXELS - _area(kwargs.get("size"))):
         rest = {name: value for name, value in kwargs.items() if name != "size"}
         filter = rest.pop("interpolation", None)
         is_plain = rest == {"max_size": None, "antialias": True}
@@ -102,15 +105,11 @@ def _resize_array(theirs: Function, image: Any, /, *args: Any, **kwargs: Any) ->
     return theirs(image, *args, **kwargs)
 
 
-def resize_array(upstream: Function, processor: object, /, *args: Any, **kwargs: Any) -> Any:
-    """In the place of the Pillow back end's `resize`, which still works out the size."""
+def resize_array(original: Function, processor: object, /, *args: Any, **kwargs: Any) -> Any:
+    """The wrapper of the Pillow back end's `resize`, which still works out the size."""
     image = args[0] if args else kwargs.get("image")
-    if is_on() and type(image) is np.ndarray and is_large(image, _FEWEST_FOR_PILLOW):
-        theirs = getattr(upstream, "__globals__", {}).get("np_resize")
-        if theirs and is_stock(theirs) and _is_pillows(Image.Image.resize):
-            upstream = rebound(upstream, np_resize=partial(_resize_array, theirs))
-    return upstream(processor, *args, **kwargs)
-
-
-def _is_pillows(function: Function) -> bool:
-    return getattr(unpatched(function), "__globals__", None) is vars(Image)
+    if steps_are_on() and type(image) is np.ndarray and is_large(image, _FEWEST_FOR_PILLOW):
+        theirs = getattr(original, "__globals__", {}).get("np_resize")
+        if theirs and is_intact(theirs) and not is_replaced(Image.Image.resize, "PIL"):
+            original = rebound(original, np_resize=partial(_resize_array, theirs))
+    return original(processor, *args, **kwargs)

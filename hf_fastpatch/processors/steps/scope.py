@@ -1,4 +1,4 @@
-"""Our versions of upstream's shared steps run only within a processor's call."""
+"""Turns the fast steps on for the length of one processor's call."""
 
 import os
 import threading
@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torchvision.transforms.v2 import functional
 
-from ...common.scope import Result
-from ...common.wrapping import run_with
-from .probes import Taken, in_progress
+from ...common.scope import Result, run_in_scope
 from .resizing import resize_tensor
 
 
@@ -59,10 +57,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_slot.after_fork)
 
 
-def with_fast_steps(run: Callable[[], Result]) -> tuple[Result, int]:
+def with_fast_steps(run: Callable[[], Result], processor: object = None) -> tuple[Result, int]:
     """Call `run` with our steps on for this thread. Returns its result, and how many ran."""
     # A tracer has to see upstream's operations, or it would take our result for a constant.
     is_traced = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()
-    taken = Taken()
-    result = run_with(in_progress, None if is_traced else taken, partial(_slot.during, run))
-    return result, taken.steps
+    steps: list[str] | None = None if is_traced else []
+    result = run_in_scope(partial(_slot.during, run), processor=processor, steps=steps)
+    return result, len(steps or ())

@@ -12,10 +12,11 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from ...common.equality import identical
 from ...plan.pictures import Array
+from ...report.messages import say_once
 from ...sources.kept_memory import SMALLEST_POOLED, kept_array
 from ...sources.views import tensor_view
-from .probes import Differs
 
 # A miniature's sides are different primes, so a stride's factors tell which sides it spans.
 _LEADING, _PICTURE = (2, 5, 7), (3, 23, 29)
@@ -60,7 +61,7 @@ class InputStrides(NamedTuple):
         return as_strided(memory, self.shape, [memory.itemsize * s for s in self.strides])
 
 
-def kind_of(pixels: NDArray[Any]) -> InputStrides | None:
+def input_strides(pixels: NDArray[Any]) -> InputStrides | None:
     """It has the same order of axes in memory, and gaps in the same places. None for overlaps."""
     leading = (1 if side == 1 else p for side, p in zip(pixels.shape[:-3], _LEADING, strict=False))
     shape, strides = (*leading, *_PICTURE), [0] * pixels.ndim
@@ -106,7 +107,7 @@ class OutputStrides(NamedTuple):
         return torch.from_numpy(array) if self.is_tensor else array
 
 
-def form_of(result: Array, source: object = None) -> OutputStrides | None:
+def output_strides(result: Array, source: object = None) -> OutputStrides | None:
     """None unless it is dense, one picture after another, and shares no memory with `source`."""
     if type(result) not in (np.ndarray, torch.Tensor):
         return None
@@ -124,13 +125,11 @@ def form_of(result: Array, source: object = None) -> OutputStrides | None:
     return OutputStrides(spans, interleaved, values.dtype, isinstance(result, torch.Tensor))
 
 
-def hold(step: str, actual: Array, expected: Array) -> None:
-    """The self-check."""
-    ours, theirs = (
-        (type(a), a.dtype, a.shape, _strides(a), _values(a).tobytes()) for a in (actual, expected)
-    )
-    if ours != theirs:
-        raise Differs(step)
+def matches(step: str, actual: Array, expected: Array) -> bool:
+    """A step's self-check, on a miniature."""
+    if not (is_same := identical(actual, expected) and _strides(actual) == _strides(expected)):
+        say_once(f"our {step} failed its self-check, so transformers' own runs.")
+    return is_same
 
 
 def pictures_in(pixels: NDArray[Any]) -> list[NDArray[Any]]:

@@ -1,84 +1,76 @@
-"""The engines, for one step at a time."""
+"""What the steps share: when they run, how they are probed, and their way to the kernel."""
 
-import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
-from torchvision.transforms.v2 import InterpolationMode, functional
 
+from ...common.probes import probe
+from ...common.scope import Result, current_scope
 from ...engines.choice import Choice, choose
+from ...engines.engine import forced
 from ...engines.native.axes import byte_resize, in_pass_order
-from ...engines.native.core import core
+from ...engines.native.core import core, instruction_set
 from ...engines.native.engine import NativeEngine
-from ...engines.portable import as_tensor
 from ...engines.threads import parallel_map
 from ...plan.pictures import Pixels, Size, size_of
 from ...plan.plans import CPU, Clip, Frame, Geometry, Layout, Plan
-from ...sources.arrays import as_image
 from ...sources.views import view_of
+from ..fused.reference import LibraryOps
 
 _PLANES = Layout(1, 1, 1, planar=True)
 _ROWS_AT_ONCE = 128  # they stay in cache until they are packed
 
 
-@dataclass(frozen=True)
-class Work:
-    """A plan's steps: a resize, or a table of each channel's values, or neither."""
+def steps_are_on() -> bool:
+    return not torch.compiler.is_compiling() and current_scope().steps is not None
 
-    library: Literal["torch", "pillow"] = "torch"
-    filter: str = "bicubic"
-    table: bytes | None = None  # of float32
 
-    def resize(self, pixels: Pixels, size: Size, device: torch.device) -> torch.Tensor:
-        if size_of(pixels) == size:
-            return as_tensor(pixels, device)[:3]
-        if self.library == "torch":
-            mode = InterpolationMode(self.filter)
-            return functional.resize(as_tensor(pixels, device)[:3], size, mode)
-        resize, filter = inspect.unwrap(Image.Image.resize), Image.Resampling[self.filter.upper()]
-        return as_tensor(resize(as_image(pixels), size[::-1], filter), device)[:3]
+def probe_step(key: tuple[object, ...], run: Callable[[], Result]) -> Result | None:
+    """What `run` found when this kind of input was first met. None leaves the step to upstream."""
+    if instruction_set(wanted := forced()) is None:
+        return None
+    try:
+        return probe((key, wanted), run)
+    except TypeError:  # the key holds an argument that we do not know
+        return None
 
-    def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
-        if self.table is None:
-            return pixels
-        table = np.frombuffer(self.table, np.float32).reshape(3, 256)
-        return torch.from_numpy(table[np.arange(3)[:, None, None], pixels.numpy()])
 
-    def affine(self) -> NDArray[np.float32]:
-        raise NotImplementedError("these steps read bytes alone")
+def counted(step: str, result: Result) -> Result:
+    if (steps := current_scope().steps) is not None:
+        steps.append(step)
+    return result
 
 
 def _frame(picture: Pixels) -> Frame:
     return Frame("picture", size_of(picture), lambda: picture)
 
 
-def _plan(work: Work, pictures: Sequence[Pixels], size: Size) -> Plan:
+def _plan(ops: LibraryOps, pictures: Sequence[Pixels], size: Size) -> Plan:
     clip = Clip([_frame(picture) for picture in pictures], Geometry(size, size))
-    return Plan([clip], _PLANES, work, torch.float32 if work.table else torch.uint8, CPU)
+    return Plan([clip], _PLANES, ops, torch.float32 if ops.table else torch.uint8, CPU)
 
 
 @dataclass(frozen=True)
 class Writer:
-    work: Work
+    ops: LibraryOps
     engine: NativeEngine
 
     def planes(self, pictures: Sequence[Pixels], out: NDArray[Any]) -> None:
         """`out` is (picture, 3, row, column), and has the size that is wanted."""
-        plan = _plan(self.work, pictures, (out.shape[2], out.shape[3]))
+        plan = _plan(self.ops, pictures, (out.shape[2], out.shape[3]))
         self.engine.write(plan, torch.from_numpy(out.reshape(-1, 3)))
 
     def pixels(self, pictures: Sequence[Pixels], out: NDArray[np.uint8]) -> None:
         """`out` is (picture, row, column, 3), and has the size that is wanted."""
-        size, work, isa = (out.shape[1], out.shape[2]), self.work, self.engine.isa
+        size, ops, isa = (out.shape[1], out.shape[2]), self.ops, self.engine.isa
 
         def write(index: int) -> None:
-            picture = in_pass_order(isa, self.engine.variant, work.filter, pictures[index], size)
-            resize = byte_resize(isa, work.library, work.filter, size_of(picture), size)
+            picture = in_pass_order(isa, self.engine.variant, ops.filter, pictures[index], size)
+            resize = byte_resize(isa, ops.library, ops.filter, size_of(picture), size)
             view, wide = view_of(picture), np.empty((_ROWS_AT_ONCE, size[1], 4), np.uint8)
             for top in range(0, size[0], _ROWS_AT_ONCE):
                 block = wide[: size[0] - top].transpose(2, 0, 1)
@@ -88,12 +80,12 @@ class Writer:
         parallel_map(write, range(len(pictures)), torch.get_num_threads())
 
 
-def writer_for(work: Work, resizes: bool = False) -> Writer | None:
+def writer_for(ops: LibraryOps, resizes: bool = False) -> Writer | None:
     """None unless the kernel itself does all of the work, and has passed its self-check."""
-    plan = _plan(work, [np.zeros((3, 4, 4), np.uint8)], (2, 2) if resizes else (4, 4))
+    plan = _plan(ops, [np.zeros((3, 4, 4), np.uint8)], (2, 2) if resizes else (4, 4))
     choice: Choice = choose(plan)
     if isinstance(choice.engine, NativeEngine) and not choice.engine.variant.torch_resizes:
-        return Writer(work, choice.engine)
+        return Writer(ops, choice.engine)
     return None
 
 

@@ -1,1 +1,1 @@
-"""The text side of a full processor's call, at the cost of the prompt as the user wrote it."""
+"""Tokenizing a prompt in which each image has been replaced by thousands of placeholders."""

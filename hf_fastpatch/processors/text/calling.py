@@ -1,10 +1,10 @@
-"""Our step before a full processor's `__call__`.
+"""The wrapper of a full processor's `__call__`, which tokenizes each run of placeholders once.
 
-Upstream's code runs on a copy of the processor, whose tokenizer shares all its state with the real
-one and differs only in how it is called. So the tokenizer itself is untouched.
+Upstream's code runs on a copy of the processor. The copy's tokenizer shares all its state with the
+real one, and differs only in how it is called, so the real tokenizer is untouched.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from transformers import BatchEncoding
 
 from ...common.equality import identical
-from ...common.probes import first_use
-from ...common.wrapping import Function, is_ours, is_replaced
-from ...report.messages import say_once
+from ...common.probes import probe
+from ...common.scope import is_bypassed
+from ...common.wrapping import Function, copy_of, is_ours, is_replaced, run_on_copy
 from ...report.switches import is_off
 from ...sources.views import tensor_view
 from .. import compat
-from ..call import Keywords, is_aside
+from ..call import Keywords
 from .encoding import UNDERSTOOD, Expanded, expanded, shortened
 from .placeholders import Placeholders, placeholders_of
 
@@ -41,14 +41,14 @@ def _stand_in_class(cls: type) -> type:
     return type(cls.__name__, (cls,), body)
 
 
-def _is_base(processor: "ProcessorMixin", name: str) -> bool:
+def _is_inherited(processor: "ProcessorMixin", name: str) -> bool:
     method = getattr(compat.ProcessorMixin, name, None)
     is_inherited = method is not None and getattr(type(processor), name) is method
     return is_inherited and name not in vars(processor) and not is_replaced(method)
 
 
-class _TextSide:
-    """Of one call."""
+class _Shortcut:
+    """The methods that stand in for the tokenizer and the processor's text checks, in one call."""
 
     def __init__(self, processor: "ProcessorMixin", placeholders: Placeholders) -> None:
         self._processor, self._placeholders = processor, placeholders
@@ -58,31 +58,25 @@ class _TextSide:
         self._real: tuple[list[str], Any] = [], None
 
     def replacements(self) -> Keywords:
-        tokenizer = compat.copy_of(_stand_in_class(self._tokenizer.__class__))
+        tokenizer = copy_of(self._tokenizer, _stand_in_class(self._tokenizer.__class__))
         object.__setattr__(tokenizer, "__dict__", vars(self._tokenizer))
         object.__setattr__(tokenizer, "_stands_for", self.tokenize)
         replaced: Keywords = {"tokenizer": tokenizer}
-        if _is_base(self._processor, "_check_special_mm_tokens"):
+        if _is_inherited(self._processor, "_check_special_mm_tokens"):
             replaced["_check_special_mm_tokens"] = self.check_counts
         # A model's own `__call__` may count on lists.
         if all(
-            _is_base(self._processor, name) for name in ("create_mm_token_type_ids", "__call__")
+            _is_inherited(self._processor, name)
+            for name in ("create_mm_token_type_ids", "__call__")
         ):
             replaced["create_mm_token_type_ids"] = self.token_types
         return replaced
 
-    def _conforms(self, kind: object, probe: Callable[[], bool]) -> bool:
+    def _conforms(self, kind: Hashable, run: Callable[[], bool]) -> bool:
         """Each kind of call is first made in both ways, on a small probe."""
-        verdicts = self._placeholders.verdicts
-        if kind not in verdicts:
-            with first_use:
-                verdicts[kind] = probe()
-            if not verdicts[kind]:
-                name = type(self._processor).__name__
-                say_once(
-                    f"{name} treats placeholders in a way we cannot match, so its own code runs."
-                )
-        return verdicts[kind]
+        name = type(self._processor).__name__
+        warning = f"{name} treats placeholders in a way we cannot match, so its own code runs."
+        return bool(probe((self._placeholders, kind), run, warning))
 
     def _expanded(self, texts: list[str], kwargs: Keywords) -> Expanded | None:
         ids = self._placeholders.ids
@@ -160,27 +154,30 @@ class _TextSide:
                 types[ids == number] = kind
             return types
 
-        def probe() -> bool:
+        def compare() -> bool:
             ids = [[0, *known[key], 1, *reversed(known[key])]]
             return types_of(np.array(ids)).tolist() == processor.create_mm_token_type_ids(ids)
 
-        if not self._conforms(key, probe):
+        if not self._conforms(key, compare):
             return theirs()
         return torch.tensor(types_of(tensor_view(input_ids).view(np.int64)))
 
 
-def call(upstream: Function, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any) -> Any:
-    own = vars(processor)
-    is_copy = hasattr(type(own.get("tokenizer")), "_stands_for")  # a class has called its base
-    # The class has this step for the sake of some processors, which have our other steps too.
-    is_asked = is_ours(getattr(processor, "_merge_kwargs", None))
-    is_theirs = is_copy or not is_asked or torch.compiler.is_compiling() or is_aside() or is_off()
-    if is_theirs or is_replaced(upstream) or not (found := placeholders_of(processor)):
-        return upstream(processor, *args, **kwargs)
-    before = {**own, **_TextSide(processor, found).replacements()}
-    copy = compat.copy_of(type(processor), **before)
-    try:
-        result = upstream(copy, *args, **kwargs)
-    finally:  # a few classes keep something of a call
-        own.update({k: v for k, v in vars(copy).items() if k not in before or v is not before[k]})
+def call_full_processor(
+    original: Function, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any
+) -> Any:
+    # A model's own `__call__` may call its base's, which has this wrapper too.
+    is_copy = hasattr(type(vars(processor).get("tokenizer")), "_stands_for")
+    # `swap_in` patches `__call__` on the shared class. Skip instances that were not swapped in.
+    is_swapped = is_ours(getattr(processor, "_merge_kwargs", None))
+    is_off_here = is_copy or not is_swapped or torch.compiler.is_compiling() or is_bypassed()
+    if (
+        is_off_here
+        or is_off()
+        or is_replaced(original)
+        or not (found := placeholders_of(processor))
+    ):
+        return original(processor, *args, **kwargs)
+    replacements = _Shortcut(processor, found).replacements()
+    result = run_on_copy(processor, lambda copy: original(copy, *args, **kwargs), **replacements)
     return result.made_plain() if isinstance(result, Expanded) else result

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import BatchEncoding
 
-from .. import compat
+from ...common.wrapping import new_without_init
 from ..call import Keywords
 
 if TYPE_CHECKING:
@@ -179,6 +179,6 @@ def expanded(
     if max(width, longest) > tokenizer.model_max_length:
         given = kwargs.get("max_length"), kwargs.get("verbose", True)
         tokenizer._eventual_warn_about_too_long_sequence(range(max(width, longest)), *given)
-    result = compat.bare(Expanded, data=data, _n_sequences=1)
+    result = new_without_init(Expanded, data=data, _n_sequences=1)
     is_converted = not any(isinstance(value, list) for value in data.values())
     return result if is_converted else result.convert_to_tensors(tensor_type)

@@ -14,12 +14,11 @@ _NAMES = ("image_token", "video_token", "audio_token")
 _ENCODING = ("__call__", "_call_one", "_encode_plus", "_batch_encode_plus", "_convert_encoding")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Placeholders:
     named: tuple[object, ...]  # by the processor
     next_id: int  # that a token would get if it were added now
     ids: dict[str, int]
-    verdicts: dict[object, bool] = field(default_factory=dict)  # of the conformance check
     types: dict[object, dict[int, int]] = field(default_factory=dict)  # of each multimodal id
 
 

@@ -1,16 +1,12 @@
-"""Notices when a step has been replaced: in a subclass, on an instance, or on a class itself."""
+"""What we know about a processor's class, and whether any of its methods has been replaced."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..common.wrapping import home_of, is_ours, is_replaced, is_routine, unpatched
 from . import compat
 from .families import Family
 
-if TYPE_CHECKING:
-    from .fused.settings import Settings
-
-_OURS_AND_THEIRS = ("transformers.", "hf_fastpatch.")
 # The beginnings of names that have no part in a call.
 _UNRELATED = (
     *("__", "from_", "to_", "save_", "push_", "register_", "post_process", "_set_"),
@@ -21,32 +17,9 @@ _OBEYED = (
     *("preprocess", "fetch_", "sample_frames", "get_"),
     *("_standardize_", "_further_process_", "_merge_and_", "_validate_"),
 )
-# Steps that are given the inputs as the user gave them.
+# Methods that are given the inputs as the user gave them.
 _READING = ("_prepare_image", "_preprocess_image_like", "_decode_and_sample")
 _OF_VIDEO = ("_decode_and_sample_videos", "_prepare_input_videos", "_preprocess", "fetch_videos")
-
-
-class Unsupported(Exception):
-    """Upstream's own code has to run this call. The user is told if it may come as a surprise."""
-
-    def __init__(self, reason: str, surprising: bool = False) -> None:
-        self.reason, self.surprising = reason, surprising
-
-
-class Doubted(Unsupported):
-    """Most classes refuse this input, so upstream decides. If it refuses, `refusal` says why."""
-
-    def __init__(self, reason: str, refusal: str) -> None:
-        super().__init__(reason)
-        self.refusal = refusal
-
-
-class InvalidInput(ValueError, RuntimeError, ZeroDivisionError):
-    """It has each type that upstream raises for input which it cannot cut into patches."""
-
-
-class BadSetting(ValueError):
-    """No picture could be processed with it."""
 
 
 def _names_used_by(cls: type) -> set[str]:
@@ -59,7 +32,11 @@ def _related(namespace: dict[str, object]) -> dict[str, object]:
 
 
 class ClassState:
-    """A class as it stands, and all that we have learnt of it. Any change to it starts afresh."""
+    """A snapshot of a class and its modules.
+
+    Caches and probes have it in their keys. When anything in the class changes, `state_of` makes a
+    new one, so nothing that was found out before is used again.
+    """
 
     def __init__(self, cls: type, upstream: type, family: Family) -> None:
         self.upstream: Any = upstream
@@ -68,15 +45,17 @@ class ClassState:
         own_names, fetchers_names = (vars(sys.modules[c.__module__]) for c in (upstream, fetcher))
         self._live = [*map(vars, cls.__mro__[:-1]), own_names, fetchers_names]
         self._seen = [dict(namespace) for namespace in self._live]
-        self.attached = self._has_our_steps()  # in either way
+        self.attached = self._has_our_wrapper()  # on upstream's class, or on our subclass
 
-        self._steps = {
+        # The methods whose work the fused pass does, and which it therefore never calls.
+        self._methods = {
             name
             for base in upstream.__mro__
             for name, value in vars(base).items()
             if is_routine(value) and not isinstance(value, property)
             if not name.startswith(_UNRELATED + _OBEYED)
         }
+        # Methods that are not upstream's own, with the classes that have them.
         foreign = [
             (owner, name)
             for owner in cls.__mro__[:-1]
@@ -87,17 +66,17 @@ class ClassState:
             or (owner not in upstream.__mro__ and home_of(value).startswith("transformers."))
         ]
         beneath = {name for owner, name in foreign if owner in upstream.__mro__}
-        self._override: Unsupported | None = None
+        self._override: tuple[str, bool] | None = None
         self.overrides_loading = False
         for owner, name in foreign:
-            if name in self._steps or (name == "preprocess" and owner in upstream.__mro__):
+            if name in self._methods or (name == "preprocess" and owner in upstream.__mro__):
                 patched = owner in upstream.__mro__ or "_upstream" in vars(owner)
-                override = Unsupported(f"{owner.__name__} overrides {name}", surprising=patched)
+                override = f"{owner.__name__} overrides {name}", patched
                 self._override = self._override or override
                 self.overrides_loading |= name.startswith(_READING)
         for name in ("fetch_images", *_OF_VIDEO * family.is_video):
             if not hasattr(upstream, name):
-                self._override = Unsupported(f"this version of transformers has no {name}", True)
+                self._override = f"this version of transformers has no {name}", True
                 self.overrides_loading = True
 
         self.has_own_loader = "fetch_images" in beneath or any(
@@ -115,9 +94,6 @@ class ClassState:
             if isinstance(value, (dict, list)) and not name.startswith("_")
             if name not in compat.declared_keywords(cls) and name != "model_input_names"
         ]
-        self.dry_runner: type | None = None
-        self.settings: dict[object, Settings] = {}  # by all that they were resolved from
-        self.verdicts: dict[object, str | bool] = {}  # of the conformance check
 
     def is_current(self) -> bool:
         try:
@@ -128,20 +104,20 @@ class ClassState:
             if list(map(_related, now)) != list(map(_related, self._seen)):
                 return False
             self._seen = now
-            self.attached = self._has_our_steps()
+            self.attached = self._has_our_wrapper()
             return True
         except (RuntimeError, ValueError):  # an array has been replaced
             return False
 
-    def _has_our_steps(self) -> bool:
+    def _has_our_wrapper(self) -> bool:
         return any(is_ours(namespace.get("preprocess")) for namespace in self._seen)
 
-    def refuse_overrides(self, processor: object) -> None:
-        if self._override:
-            raise Unsupported(self._override.reason, self._override.surprising)
-        if not self._steps.isdisjoint(vars(processor)):
-            step = min(self._steps.intersection(vars(processor)))
-            raise Unsupported(f"{type(processor).__name__} overrides {step}")
+    def override_in(self, processor: object) -> tuple[str, bool] | None:
+        """Why upstream's code has to run, if it has, and whether that may surprise the user."""
+        if self._override or self._methods.isdisjoint(vars(processor)):
+            return self._override
+        name = min(self._methods.intersection(vars(processor)))
+        return f"{type(processor).__name__} overrides {name}", False
 
 
 _states: dict[type, ClassState | None] = {}
@@ -155,3 +131,9 @@ def state_of(cls: type) -> ClassState | None:
         found = next(rows, None)
         state = _states[cls] = found and ClassState(cls, *found)
     return state
+
+
+def is_attached(processor: object) -> bool:
+    """Whether it is of a fused class, and its calls reach our dispatcher."""
+    state = state_of(type(processor))
+    return state is not None and state.attached
