@@ -38,7 +38,7 @@ def check(name: str, checkpoint: str) -> int:
         pair.append(prompts.with_tokenizer(processor, tokenizer))
     hf_fastpatch.swap_in(pair[0])
     # The check of a first call would mend a wrong result, so here it only counts.
-    calling._TextSide._conforms = lambda *_: not taken.append(1)  # type: ignore[func-returns-value, method-assign]
+    calling._Shortcut._conforms = lambda *_: not taken.append(1)  # type: ignore[func-returns-value, method-assign]
 
     @settings(
         max_examples=150, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck]

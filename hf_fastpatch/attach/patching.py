@@ -65,7 +65,8 @@ class _Replacement:
                 return self._wrapper(original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        self.function, self.classmethod = patched, classmethod(patched)
+        self.function = patched
+        self.classmethod: object = classmethod(patched)
         ORIGINALS[patched] = original
 
     def _first_call(self, original: Function, /, *args: object, **kwargs: object) -> object:

@@ -44,7 +44,7 @@ class Cache(Generic[Value]):
 _IMMUTABLE = frozenset((type(None), bool, int, float, str))
 
 
-def frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Any:
     """An immutable copy of a setting, as a key. Raises TypeError for what might change unseen.
 
     It includes the types, because upstream treats equal numbers of different types differently.

@@ -77,8 +77,8 @@ def rebound(function: Function, /, **names: Any) -> Function:
     return copy
 
 
-def new_without_init(cls: type[Instance], /, **attributes: Any) -> Instance:
-    instance = object.__new__(cls)
+def new_without_init(cls: type, /, **attributes: object) -> Any:
+    instance: Any = object.__new__(cls)
     vars(instance).update(attributes)
     return instance
 

@@ -63,7 +63,7 @@ def _records_of(job: Job) -> list[InputRecord]:
 
 
 def _size_of_input(call: Call | None, item: object) -> Size | None:
-    picture = item[0] if isinstance(item, list) else item
+    picture: Any = item[0] if isinstance(item, list) else item
     if isinstance(picture, Image.Image):
         return picture.height, picture.width
     if call and call.inputs and is_array(picture):

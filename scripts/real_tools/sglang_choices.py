@@ -45,10 +45,10 @@ if __name__ == "__main__":
     if route == "enable":
         hf_fastpatch.enable()
     elif route == "plugin":
-        from hf_fastpatch.attach.vllm_plugin import register
+        from hf_fastpatch.attach.switching import vllm_plugin
 
         os.environ["HF_FASTPATCH_VLLM"] = "1"
-        register()
+        vllm_plugin()
     apply_all_hf_patches()  # as its server does before it loads anything
     for backend in ("torchvision", "pil"):
         observe(route, checkpoint, [Image.open(path) for path in paths[:2]], backend)

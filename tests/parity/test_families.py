@@ -243,9 +243,15 @@ def test_a_clip_so_short_that_no_frame_is_sampled(cls, do_resize):
     clip = torch.from_numpy(noise(1, 3, 56, 56))
     metadata = [{"total_num_frames": 1, "fps": 30, "duration": 1 / 30}]
     call = {"video_metadata": metadata, "do_resize": do_resize}
-    actual = assert_same_outcome(cls, clip, do_sample_frames=True, **call)
-    if isinstance(actual, Exception):
-        assert "do_sample_frames=False" in str(actual)
+    try:
+        is_empty = not cls._upstream()(clip, do_sample_frames=True, **call)["video_grid_thw"].all()
+    except (ArithmeticError, RuntimeError, ValueError):
+        is_empty = True
+    if not is_empty:
+        assert_same_outcome(cls, clip, do_sample_frames=True, **call)
+    else:
+        with pytest.raises(ValueError, match="do_sample_frames=False"):
+            cls()(clip, do_sample_frames=True, **call)
         assert cls()(clip, do_sample_frames=False, **call)["video_grid_thw"][0, 0] == 1
 
 

@@ -3,7 +3,6 @@
 It runs once for each class and kind of call. This is what makes a later transformers safe.
 """
 
-from collections.abc import Hashable
 from dataclasses import replace
 from enum import Enum
 from functools import partial
@@ -138,7 +137,7 @@ def _compare(call: Call, kind: InputKind) -> set[bool]:
     return _channel_orders([result[family.values_key] for result in results])
 
 
-def _kind_of_call(call: Call) -> Hashable:
+def _kind_of_call(call: Call) -> tuple[Any, ...]:
     """Any number or switch may change the way through upstream's code, and so makes a new kind."""
     return (
         call.state,

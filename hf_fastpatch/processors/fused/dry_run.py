@@ -78,7 +78,7 @@ def _crop_method(self: SubProcessor, crop: Function, /, *args: Any, **kwargs: An
 
 
 def _scale(name: str, /, *args: Array, **kwargs: Any) -> Array:
-    image = args[0] if args else kwargs.get("image", kwargs.get("images"))
+    image = args[0] if args else kwargs["image" if "image" in kwargs else "images"]
     return _traced(name, image, (image.shape[-2], image.shape[-1]))
 
 

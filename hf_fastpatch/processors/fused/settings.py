@@ -103,15 +103,14 @@ def _capture_arguments(call: Call) -> tuple[Keywords, Keywords]:
         into.update({name: value for name, value in arguments.items() if name != "videos"})
         return result
 
-    methods: Keywords = {
-        "_preprocess_image_like_inputs": partial(note, last, transformers.BatchFeature())
-    }
+    note_last = partial(note, last, transformers.BatchFeature())
+    methods: Keywords = {"_preprocess_image_like_inputs": note_last}
     if call.state.family.is_video:
         methods = {
-            "sample_frames": call.processor.sample_frames,
+            "sample_frames": getattr(call.processor, "sample_frames", None),
             "_decode_and_sample_videos": partial(note, earlier, ([], None)),
             "_prepare_input_videos": partial(note, earlier, []),
-            "_preprocess": partial(note, last, transformers.BatchFeature()),
+            "_preprocess": note_last,
         }
 
     def preprocess(processor: SubProcessor) -> Any:

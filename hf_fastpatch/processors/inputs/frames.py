@@ -157,7 +157,10 @@ def _is_misread(image: Image.Image, reading: ReadSettings) -> bool:
 def _read_pillow(name: str, image: Image.Image, reading: ReadSettings) -> Frame:
     if reading.data_format and _is_misread(image, reading):
         if is_strict():
-            pixels, is_first = np.atleast_3d(image), reading.data_format == "channels_first"
+            pixels, is_first = (
+                np.atleast_3d(np.array(image)),
+                reading.data_format == "channels_first",
+            )
             return _read_array(name, pixels if is_first else pixels.transpose(2, 0, 1), reading)
         tell_of_difference(name, ["another layout than input_data_format says"], "transformers")
     if isinstance(image, FileImage) and image.pending:

@@ -70,7 +70,7 @@ def fetch_images(original: Function, processor: SubProcessor, /, image_url_or_ur
     )
 
 
-def flatten(images: object) -> list[Any]:
+def flatten(images: Any) -> list[Any]:
     if isinstance(images, (list, tuple)):
         return [image for item in images for image in flatten(item)]
     return list(images) if is_array(images) and images.ndim == 4 else [images]

@@ -172,7 +172,7 @@ def stack_frames(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         and videos
     ):
         is_plain = all(map(_is_plain_video, videos)) and is_intact(original)
-        if is_plain and probe_step(original, probe):
+        if is_plain and probe_step((original,), probe):
             return counted("conversion", [_stacked(video) for video in videos])
     return original(*args, **kwargs)
 

@@ -181,5 +181,5 @@ def _of_arrays(
 
 
 # The Pillow back end takes the two steps one after the other.
-rescale = partial(_of_arrays, ("image", "scale"), np.uint8)
-normalize = partial(_of_arrays, ("image", "mean", "std"), np.float32)
+rescale: Function = partial(_of_arrays, ("image", "scale"), np.uint8)
+normalize: Function = partial(_of_arrays, ("image", "mean", "std"), np.float32)
