@@ -1,5 +1,7 @@
 """The manual's examples run as printed, and its links lead somewhere."""
 
+import doctest
+import inspect
 import json
 import re
 import shlex
@@ -10,6 +12,7 @@ import torch
 from support import ROOT, picture, write_mp4
 from write_tables import TABLES
 
+import hf_fastpatch
 from hf_fastpatch import cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,16 +46,35 @@ def readers_folder(checkpoints, tmp_path, monkeypatch):
     (tmp_path / "train.jsonl").write_text(f"{json.dumps(row)}\n" * 3)
 
 
-@pytest.mark.parametrize("code", found(r"^```python\n(.*?)^```"))
-def test_python_examples(readers_folder, code):
-    if '"cuda"' in code and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
+def make_the_files_of(code):
     if "clip.mp4" in code:
         write_mp4("clip.mp4")
     for made, command in MADE_BY.items():
         if made in code:
             assert cli.main(command.split()) == 0
+
+
+@pytest.mark.parametrize("code", found(r"^```python\n(.*?)^```"))
+def test_python_examples(readers_folder, code):
+    if '"cuda"' in code and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    make_the_files_of(code)
     exec(code, {})
+
+
+@pytest.mark.parametrize("name", hf_fastpatch.__all__)
+def test_docstrings(readers_folder, name):
+    """A class needs no `Returns`. Each example imports what it uses, as a reader would."""
+    public = getattr(hf_fastpatch, name)
+    text = inspect.cleandoc(public.__doc__ or "")
+    needed = {"Example"} if inspect.isclass(public) else {"Returns", "Example"}
+    if inspect.signature(public).parameters:
+        needed.add("Args")
+    assert needed <= set(re.findall(r"^(\w+):$", text, re.M))
+    make_the_files_of(text)
+    example = doctest.DocTestParser().get_doctest(text, {}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted and not failed
 
 
 @pytest.mark.parametrize("arguments", found(r"^hf-fastpatch (?!exec |[^\n]*--push)([^\n]*)"))

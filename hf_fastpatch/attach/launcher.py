@@ -1,24 +1,74 @@
-"""Both ends of `hf-fastpatch exec`: the command's environment, and what its processes do."""
+"""`hf-fastpatch exec`. `launch` starts the command, and each Python under it calls `switch_on`."""
 
 import atexit
+import errno
 import os
+import shutil
+import signal
+import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from ..report import ledger, summary, watcher
 from ..report.messages import tell
+from . import supervisor
 
 
-@contextmanager
-def environment() -> Iterator[dict[str, str]]:
-    """The variables under which Python finds our `sitecustomize` first, and counts for us.
+def _restore_locale(variables: dict[str, str]) -> None:
+    """Undo the LC_CTYPE that Python sets in the C locale, using Linux's copy of the variables."""
+    with suppress(OSError):
+        original = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+        variables.pop("LC_CTYPE", None)
+        for name, _, value in (entry.partition("=") for entry in original):
+            if name == "LC_CTYPE":
+                variables[name] = value
 
-    The summary is printed when the block ends, or else when the process does.
+
+def _signals_ignored_by_shell() -> int:
+    """A bit mask of the signals that the parent ignores, if the parent is a shell.
+
+    A shell's children inherit these. Other programs may reset a signal for their children.
+    """
+    with suppress(OSError, ValueError):
+        if supervisor.is_shell(parent := os.getppid()):
+            return int(supervisor.status_of(parent, "SigIgn"), 16)
+    return 0
+
+
+def _execute(words: list[str], variables: dict[str, str], ignored: int) -> int:
+    """Replace this process with the command, or return a shell's exit code for the failure."""
+    try:
+        if sys.platform == "win32":  # which has no way to replace a process
+            signal.signal(signal.SIGINT, lambda *_: None)  # the command gets Ctrl-C too
+            return subprocess.call(words, env=variables)
+        # Python ignores these two when it starts, and keeps no record of how it found them.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            if not ignored & 1 << number - 1:
+                signal.signal(number, signal.SIG_DFL)
+        program = shutil.which(words[0]) or words[0]
+        try:
+            os.execvpe(program, words, variables)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            # The shell runs a script that lacks `#!`, and refuses a binary for another machine.
+            os.execve("/bin/sh", ["sh", "-c", 'exec "$0" "$@"', program, *words[1:]], variables)
+    except OSError as error:
+        print(f"hf-fastpatch: cannot run {words[0]}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def launch(words: list[str]) -> int:
+    """Run a command so that Python finds our `sitecustomize` first, and print a summary after it.
+
+    Usually the command replaces this process, and a watcher process prints the summary. If this
+    function returns, its result is the exit status.
     """
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    _restore_locale(variables)
     with ExitStack() as ending:
         if not os.path.isdir(variables.get(ledger.VARIABLE, "")):  # else an outer `exec` reports
             try:
@@ -30,15 +80,21 @@ def environment() -> Iterator[dict[str, str]]:
             except OSError as error:
                 ending.close()
                 tell(f"there will be no summary: {error}")
-        yield variables
+        execute = partial(_execute, words, variables, _signals_ignored_by_shell())
+        if not supervisor.is_needed():
+            return execute()
+        code = supervisor.supervise(execute)
+    if code < 0:
+        supervisor.exit_by_signal(-code)
+    return code
 
 
 def _finish_before_the_prompt(folder: str) -> None:
-    """The watcher prints only once the command has ended, by when a shell has moved on."""
+    """Print the summary at exit, since the watcher's would come after the shell's next prompt."""
     for package in ("multiprocessing", "multiprocess"):
         process = sys.modules.get(f"{package}.process")
         if process and not all(child.daemon for child in process.active_children()):
-            return  # Python has yet to wait for them, and their pictures count
+            return  # these children are still working, and the summary has to include them
     with suppress(AttributeError, OSError, ValueError):
         sys.stdout.flush()
     summary.finish(folder, os.getpid())
@@ -49,6 +105,7 @@ def _mark_transformers(_: object) -> None:
 
 
 def switch_on() -> None:
+    """Attach hf_fastpatch in a process that runs under `exec`."""
     from .import_hooks import when_imported
     from .switching import attach_in_place
 

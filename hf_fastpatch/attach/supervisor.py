@@ -1,4 +1,4 @@
-"""Runs the command of `exec` as a child, where the command's end may be the container's too.
+"""Runs the command of `exec` as a child process, when its exit might stop a container.
 
 The kernel kills every process of a container when the first one ends, so a summary has to be
 printed before that. Elsewhere the command replaces the launcher, and none of this is needed.
@@ -17,7 +17,7 @@ _SHELLS = ("ash", "bash", "busybox", "dash", "ksh", "sh", "zsh")
 
 
 def status_of(pid: int, field: str) -> str:
-    """One field of what Linux says about a process."""
+    """One field of a process's status file in /proc."""
     text = "\n" + Path(f"/proc/{pid}/status").read_text(errors="replace")
     return text.partition(f"\n{field}:\t")[2].partition("\n")[0]
 
@@ -27,7 +27,7 @@ def is_shell(pid: int) -> bool:
 
 
 def is_needed() -> bool:
-    """Whether this is the first process, or nothing but shells stands between the two."""
+    """Whether this is process 1, or is separated from process 1 only by shells."""
     if os.getpid() == 1:
         return True
     with suppress(OSError):
@@ -49,43 +49,44 @@ def _fork(function: Callable[[], int]) -> int:
         os._exit(1)
 
 
-class _Witness:
-    """An idle process in our group. A signal that reaches it too was sent to the whole group.
+class _GroupSignalDetector:
+    """An idle process in our group. If a signal reaches it too, it was sent to the whole group.
 
-    A terminal and some inits signal the group, which includes the command. Linux does not say so
-    to the receiver, and many servers skip their orderly shutdown when a signal comes twice.
+    A terminal and some init programs signal the whole group, which includes the command. Such a
+    signal must not be forwarded, because many servers skip their orderly shutdown when a signal
+    comes twice. Linux does not tell the receiver whether a signal was sent to its group.
     """
 
     def __init__(self, command: int) -> None:
-        self._line, far_end = socket.socketpair()
+        self._socket, far_end = socket.socketpair()
         with far_end:
             self._pid = _fork(lambda: self._answer(far_end, command))
 
-    def _answer(self, line: socket.socket, command: int) -> int:
-        self._line.close()
+    def _answer(self, connection: socket.socket, command: int) -> int:
+        self._socket.close()
         with suppress(OSError):
-            while asked := line.recv(1):
+            while asked := connection.recv(1):
                 if received := asked[0] in signal.sigpending():
                     signal.sigwait(asked)
-                line.send(bytes([received]))
+                connection.send(bytes([received]))
         os.kill(command, signal.SIGKILL)  # the launcher was killed, and could not pass that on
         return 0
 
     def received(self, number: int) -> bool:
         with suppress(OSError):
-            self._line.send(bytes([number]), socket.MSG_NOSIGNAL)
-            return self._line.recv(1) == b"\1"
+            self._socket.send(bytes([number]), socket.MSG_NOSIGNAL)
+            return self._socket.recv(1) == b"\1"
         return False
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         with suppress(OSError):
             os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, 0)
-        self._line.close()
+        self._socket.close()
 
 
 def _reap(command: int) -> int | None:
-    """The command's exit code, if it has ended. A first process also inherits every orphan."""
+    """The command's exit code, if it has ended. Process 1 also has to reap every orphan."""
     while True:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid == command:
@@ -94,7 +95,7 @@ def _reap(command: int) -> int | None:
             return None
 
 
-def supervise(become_command: Callable[[], int]) -> int:
+def supervise(execute: Callable[[], int]) -> int:
     """Pass signals on to the command until it ends. A negative result is the fatal signal."""
     # The launcher stops along with the command, so that a shell notices Ctrl-Z.
     awaited = signal.valid_signals() - {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
@@ -104,24 +105,24 @@ def supervise(become_command: Callable[[], int]) -> int:
     def start() -> int:
         signal.signal(signal.SIGCHLD, on_child)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return become_command()
+        return execute()
 
     command = _fork(start)
     os.closerange(0, 2)  # so that a pipe's other end notices when the command closes its own
-    witness = _Witness(command)
+    detector = _GroupSignalDetector(command)
     while True:
         number = signal.sigwait(awaited)
         if number == signal.SIGCHLD:
             if (code := _reap(command)) is not None:
-                witness.dismiss()
+                detector.close()
                 return code
-        elif not (witness.received(number) and os.getpgid(command) == os.getpgrp()):
+        elif not (detector.received(number) and os.getpgid(command) == os.getpgrp()):
             with suppress(PermissionError):  # the command has changed its user
                 os.kill(command, number)
 
 
-def die_of(number: int) -> NoReturn:
-    """End as the command did. A first process cannot kill itself, so it exits as shells do."""
+def exit_by_signal(number: int) -> NoReturn:
+    """Die of the command's signal. Process 1 cannot, so it exits with the status of a shell."""
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core file would replace the command's

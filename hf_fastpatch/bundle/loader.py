@@ -101,7 +101,7 @@ def _version_of(name: str) -> str | None:
 
 
 def _check_environment(archive: zipfile.ZipFile) -> None:
-    """No installer has checked the carried copy's requirements, so this does."""
+    """No installer has checked the bundled copy's requirements, so this does."""
     unmet = []
     for needed in map(Requirement, archive.read(REQUIREMENTS).decode().splitlines()):
         found = _version_of(needed.name)
@@ -124,7 +124,7 @@ def _check_environment(archive: zipfile.ZipFile) -> None:
 
 
 def _write_files(archive: zipfile.ZipFile, folder: Path) -> Path:
-    """Each file is compared, and replaced whole, so any number of processes can do this at once."""
+    """Each file that differs is replaced atomically, so many processes can do this at once."""
     members = {name: name for name in archive.namelist() if name.startswith("hf_fastpatch/")}
     if core := _core_in(archive):
         members[f"hf_fastpatch/{Path(core).name}"] = core
@@ -192,20 +192,22 @@ def _use_existing_copy(archive: zipfile.ZipFile, folder: Path) -> Any:
         origin, advice = "is installed", "upgrade or uninstall hf_fastpatch"
     else:
         origin, advice = "came with another export", "load this one first, in a new process"
-    met = f"this export carries hf_fastpatch {VERSION}, but {version} {origin}"
+    conflict = f"this export carries hf_fastpatch {VERSION}, but {version} {origin}"
     try:
         package = importlib.import_module(_ENTRY_POINT)
     except Exception as error:
         is_too_old = Version(version) < Version("0.3")  # which introduced the entry point
         reason = "is too old for it" if is_too_old else f"fails to import ({error})"
-        raise RuntimeError(f"{met} and {reason}; {advice}") from error
+        raise RuntimeError(f"{conflict} and {reason}; {advice}") from error
     if Version(version) < Version(VERSION):
-        _warn(f"{met} and runs instead; to get the newer code, {advice}")
+        _warn(f"{conflict} and runs instead; to get the newer code, {advice}")
     elif not is_installed and _core_in(archive) and not find_spec("hf_fastpatch._core"):
         if _has_same_source(archive, folder):  # a core fits only the source that it came with
             package.add_core(_unpack(archive) / "hf_fastpatch")
         else:
-            _warn(f"{met} and runs instead, without a compiled core; to get the core, {advice}")
+            _warn(
+                f"{conflict} and runs instead, without a compiled core; to get the core, {advice}"
+            )
     return package
 
 
@@ -246,8 +248,8 @@ def upstream_class(name: str) -> Any:
     return getattr(transformers, stem + suffix, None) or getattr(transformers, stem)
 
 
-class _Upstream:
-    """Loads upstream's class, which returning itself would have marked as remote code for good."""
+class _UpstreamLoader:
+    """Loads transformers' own class. Returning that class would mark it as remote for good."""
 
     @classmethod
     def register_for_auto_class(cls) -> None:
@@ -272,5 +274,5 @@ def __getattr__(name: str) -> Any:
     if found := package and package.attribute_of(sys.modules[__name__], name):
         return found
     if name.startswith("FastPatch"):
-        return type(name, (_Upstream,), {})
+        return type(name, (_UpstreamLoader,), {})
     raise AttributeError(name)

@@ -1,4 +1,4 @@
-"""The two files of an export: the loader, and the package that it carries.
+"""The two files of an export: the loader, and the archive of this package.
 
 They depend only on the package's own files, so that anyone can make them again and compare.
 """
@@ -44,7 +44,7 @@ _HEADER = f'''"""hf_fastpatch {__version__}, under the Apache License 2.0, as a 
 Files = dict[str, bytes]
 
 
-def _is_carried(name: str) -> bool:
+def _is_bundled(name: str) -> bool:
     return name.endswith(".py") and not name.startswith(
         ("hf_fastpatch/cli/", "hf_fastpatch/__main__")
     )
@@ -59,14 +59,14 @@ def _sources() -> Files:
         f"hf_fastpatch/{path.relative_to(_ROOT).as_posix()}": path for path in _ROOT.rglob("*.py")
     }
     return {
-        n: _with_plain_line_ends(path.read_bytes()) for n, path in paths.items() if _is_carried(n)
+        n: _with_plain_line_ends(path.read_bytes()) for n, path in paths.items() if _is_bundled(n)
     }
 
 
 def _requirements() -> bytes:
-    """What an installer would check: Python's version, and every dependency that is no extra's."""
-    if (carried := _ROOT.parent / REQUIREMENTS).exists():  # this copy came with an export
-        return carried.read_bytes()
+    """What an installer would check: Python's version, and the required dependencies."""
+    if (bundled := _ROOT.parent / REQUIREMENTS).exists():  # this copy came with an export
+        return bundled.read_bytes()
     try:
         declared = metadata.metadata(_DISTRIBUTION)
     except metadata.PackageNotFoundError:
@@ -86,7 +86,7 @@ def _core_of_wheel(path: Path, sources: Files) -> Files:
         )
     with zipfile.ZipFile(path) as wheel:
         theirs = {
-            n: _with_plain_line_ends(wheel.read(n)) for n in wheel.namelist() if _is_carried(n)
+            n: _with_plain_line_ends(wheel.read(n)) for n in wheel.namelist() if _is_bundled(n)
         }
         name = next((n for n in wheel.namelist() if re.fullmatch(_CORE_IN_WHEEL, n)), None)
         if theirs != sources or not name:
@@ -102,7 +102,7 @@ def _installed_tags() -> list[str]:
 
 
 def _own_core() -> Files:
-    """Unless the wheel that it came in vouches for other Pythons, it serves this one alone."""
+    """The installed core. It is tagged for this Python alone, unless its wheel declares more."""
     spec, loadable = find_spec("hf_fastpatch._core"), core_tags()
     if not (spec and spec.origin and loadable):
         return {}
@@ -124,7 +124,7 @@ def _refuse_local_paths(cores: Files) -> None:
 
 
 def code_files(source_only: bool = False, wheels: Sequence[str | Path] = ()) -> Files:
-    """In the order of writing. A wheel's core takes the place of ours for the same tag."""
+    """The two files, in the order to write them. A wheel's core replaces ours of the same tag."""
     if source_only and wheels:
         raise ValueError("an export of the source alone takes no wheels")
     sources, cores = _sources(), {} if source_only else _own_core()
@@ -145,7 +145,7 @@ def code_files(source_only: bool = False, wheels: Sequence[str | Path] = ()) -> 
     loader = sources["hf_fastpatch/bundle/loader.py"].replace(
         b'VERSION = ""\nSHA256 = ""', f'VERSION = "{__version__}"\nSHA256 = "{digest}"'.encode()
     )
-    # In one line, which transformers' searches for imports pass over at once.
+    # The archive is a single line, which transformers' search for imports skips quickly.
     package = _HEADER.encode() + b'ARCHIVE = """' + base64.b64encode(archive.getvalue()) + b'"""\n'
     return {PACKAGE: package, LOADER: loader}
 

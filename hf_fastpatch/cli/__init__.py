@@ -1,16 +1,16 @@
-"""The command line. Commands load only once they are chosen, so `--help` imports no torch."""
+"""The command line's parser and entry point. Neither `--help` nor `exec` imports torch."""
 
 import argparse
 import json
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 
 from .. import __version__
+from ..attach.launcher import launch
 from ..hub.presets import PRESETS
-from .terminal import printable
+from ..report.messages import printable
 
 
 def _positive(text: str) -> int:
@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, default: str | None) -> argparse.ArgumentParser:
-        """With no default there are no presets, which lack a tokenizer."""
+        """A command without a `default` needs a tokenizer, so it offers no presets."""
         sub = commands.add_parser(name, help=summary, description=summary)
         settings = sub.add_argument_group(
             f"settings (default: {default})" if default else "settings"
@@ -65,10 +65,10 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     summary = "Run a command with hf_fastpatch on in every Python process under it."
-    launch = commands.add_parser(
+    execute = commands.add_parser(
         "exec", help=summary, description=summary, usage="%(prog)s -- COMMAND ..."
     )
-    launch.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND ...")
+    execute.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND ...")
 
     verify = command(
         "verify",
@@ -133,13 +133,26 @@ def _warn(message: object, *_: object, **__: object) -> None:
     print(printable(message), file=sys.stderr)
 
 
+def _run_command(args: argparse.Namespace) -> int:
+    if args.command == "exec":
+        words = args.words[1:] if args.words[:1] == ["--"] else args.words
+        if not words:
+            raise ValueError("exec needs a command, as in: hf-fastpatch exec -- python train.py")
+        return launch(words)
+
+    from ..engines.engine import forced
+    from . import commands
+
+    forced()  # a mistake in the environment then gives one error, and not one for each file
+    with warnings.catch_warnings():
+        warnings.showwarning = _warn
+        return getattr(commands, args.command)(args)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        command = import_module(f".{args.command}", __name__)
-        with warnings.catch_warnings():
-            warnings.showwarning = _warn
-            return int(command.main(args))
+        return _run_command(args)
     except (ImportError, OSError, ValueError) as error:
         lines = filter(None, str(error).split("\n"))
         print("hf-fastpatch:", *map(printable, lines), file=sys.stderr)

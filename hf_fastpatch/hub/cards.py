@@ -23,7 +23,7 @@ _INHERITED = {
 }
 
 
-def _text(name: str) -> str:
+def _template(name: str) -> str:
     installed, in_a_clone = (parent / "model_cards" for parent in (_PACKAGE, _PACKAGE.parent))
     return ((installed if installed.is_dir() else in_a_clone) / f"{name}.md").read_text("utf-8")
 
@@ -37,7 +37,7 @@ def _family(settings: dict[str, Any], model_type: str) -> str:
     return "qwen2.5-vl" if model_type.startswith(("qwen2_5", "qwen2.5")) else "qwen2-vl"
 
 
-def inherited(card: Path, repo_id: str | None) -> dict[str, Any]:
+def inherited_metadata(card: Path, repo_id: str | None) -> dict[str, Any]:
     """The licence and the base model that an export takes from its source's card."""
     source: dict[str, Any] = {}
     with suppress(Exception):  # there may be no card, or no valid YAML in it
@@ -45,7 +45,7 @@ def inherited(card: Path, repo_id: str | None) -> dict[str, Any]:
     if repo_id and _TAG not in (source.get("tags") or ()):
         source["base_model"] = repo_id
 
-    def fits(key: str, value: Any) -> bool:
+    def is_valid(key: str, value: Any) -> bool:
         valid = isinstance(value, str) and re.fullmatch(_INHERITED[key], value)
         # Trainers write the folder that they started from as the base model.
         return bool(valid) and not (key == "base_model" and Path(value).exists())
@@ -53,7 +53,7 @@ def inherited(card: Path, repo_id: str | None) -> dict[str, Any]:
     found = {}
     for key in _INHERITED.keys() & source.keys():
         values = source[key] if isinstance(source[key], list) else [source[key]]
-        if kept := [value for value in values if fits(key, value)]:
+        if kept := [value for value in values if is_valid(key, value)]:
             found[key] = kept[0] if len(kept) == 1 else kept
     return found
 
@@ -71,15 +71,15 @@ def card_for(
     tags += [] if family == "other" else [family.replace("-", "_").replace(".", "_")]
     header = ModelCardData(library_name="transformers", tags=tags, **metadata).to_yaml()
     fewest, most = pixel_budget(settings)
-    has_budget = fewest and most and most > 4096  # some classes have lengths under the same names
+    has_budget = fewest and most and most > 4096  # smaller numbers are lengths of an edge
     parts = {
-        "$example": _text("example-chat" if has_tokenizer else "example-image").strip(),
-        "$code": _text("compiled" if platforms else "source-only").strip(),
+        "$example": _template("example-chat" if has_tokenizer else "example-image").strip(),
+        "$code": _template("compiled" if platforms else "source-only").strip(),
         "$budget": f"Images are resized to between {fewest:,.0f} and {most:,.0f} pixels."
         if has_budget
         else "",
     }
-    text = f"{_text(family)}\n{_text('usage')}"
+    text = f"{_template(family)}\n{_template('usage')}"
     for mark, part in parts.items():
         text = text.replace(mark, part)
     base_model = metadata.get("base_model")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import transformers
 
@@ -18,18 +18,20 @@ from ..processors.explain import explain
 from ..processors.families import family_named
 from .presets import PRESETS
 
-# Only some versions save these, or they say nothing of the output.
+MediaProcessor: TypeAlias = transformers.BaseImageProcessor | transformers.BaseVideoProcessor
+# Comparisons ignore these settings: only some versions save them, or they do not affect the output.
 _WITHOUT_EFFECT = (
     *("auto_map", "image_processor_type", "processor_class", "video_processor_type"),
     *("data_format", "default_to_square"),
 )
 
 
-def settings_of(part: Any) -> dict[str, Any]:
-    return json.loads(part.to_json_string())
+def settings_of(processor: MediaProcessor) -> dict[str, Any]:
+    return json.loads(processor.to_json_string())
 
 
 def pixel_budget(settings: dict[str, Any]) -> tuple[Any, Any]:
+    """The fewest and the most pixels of a resized image, as the config has them, or None."""
     size = settings.get("size") or {}
     return (
         settings.get("min_pixels") or size.get("shortest_edge"),
@@ -38,12 +40,13 @@ def pixel_budget(settings: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def budget_settings(fewest: int, most: int) -> dict[str, Any]:
-    """Versions differ in which of the two spellings they read."""
+    """A pixel budget in both of its spellings, since versions of transformers read either."""
     size = {"shortest_edge": fewest, "longest_edge": most}
     return {"min_pixels": fewest, "max_pixels": most, "size": size}
 
 
 def _in_effect(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that affect the output, in a form that is the same in every version."""
     result = {k: v for k, v in settings.items() if k not in _WITHOUT_EFFECT}
     kind = settings.get("video_processor_type") or settings.get("image_processor_type", "")
     result["the processor"] = family_named(kind) or kind
@@ -60,16 +63,17 @@ def differing_settings(first: dict[str, Any], second: dict[str, Any]) -> list[st
     return sorted(key for key in first | second if first.get(key) != second.get(key))
 
 
-def upstream_twin(part: Any) -> Any:
-    return part._upstream(**settings_of(part))
+def upstream_equivalent(processor: MediaProcessor) -> MediaProcessor:
+    """A new processor of upstream's own class, with the same settings as ours."""
+    return processor._upstream(**settings_of(processor))
 
 
 @contextmanager
 def reporting(failure: str) -> Iterator[None]:
-    """For a bad config, transformers raises almost any type."""
+    """Re-raise any error as an OSError or a ValueError, whose message starts with `failure`."""
     try:
         yield
-    except Exception as error:
+    except Exception as error:  # for a bad config, transformers raises almost any type
         kind = OSError if isinstance(error, OSError) else ValueError
         raise kind(f"{failure}: {error or type(error).__name__}") from error
 
@@ -88,7 +92,7 @@ def not_on_the_hub(source: str | Path) -> str:
 
 
 class Checkpoint:
-    """Its parts are of our classes. No code of the checkpoint's own is run."""
+    """A checkpoint's processors, loaded as our subclasses. Its own remote code is never run."""
 
     def __init__(
         self,
@@ -100,9 +104,9 @@ class Checkpoint:
         library: str = "torch",
         name: str | None = None,
     ) -> None:
-        self.name, self._source, self._revision = name or str(source), str(source), revision
-        self._kind = source_kind(source, revision)
-        if self._kind == "folder":  # a worker on Ray may load the video part, from elsewhere
+        self.name, self._source, self.revision = name or str(source), str(source), revision
+        self.kind = source_kind(source, revision)
+        if self.kind == "folder":  # a worker on Ray has another current folder
             self._source = str(Path(source).absolute())
         loaded = self._load("image")
         cls = self._our_class(loaded, library)
@@ -111,25 +115,26 @@ class Checkpoint:
         if min_pixels is not None or max_pixels is not None:
             settings = settings_of(loaded)
             loaded = cls(**settings | self._budget(settings, min_pixels, max_pixels))
-        self.image = self._tried(loaded)
+        self.image = self._validated(loaded)
 
-    def _load(self, part: str, cls: Any = None) -> Any:
-        if self._kind == "preset":
-            settings = copy.deepcopy(getattr(PRESETS[self._source], part))
-            family = family_named(settings[f"{part}_processor_type"])
+    def _load(self, modality: str, cls: Any = None) -> MediaProcessor:
+        """Load the "image" or "video" processor, as `cls` or as the class in its config."""
+        if self.kind == "preset":
+            settings = copy.deepcopy(getattr(PRESETS[self._source], modality))
+            family = family_named(settings[f"{modality}_processor_type"])
             assert family
             return (cls or ours_for(compat.class_of(family)))(**settings)
-        auto = getattr(transformers, f"Auto{part.title()}Processor")
-        failure = f"cannot load the {part} processor of {self.name}"
-        on_hub = self._kind == "hub" and part == "image"
-        # Upstream's own constructors would write the budget into their class's defaults.
+        auto = getattr(transformers, f"Auto{modality.title()}Processor")
+        failure = f"cannot load the {modality} processor of {self.name}"
+        on_hub = self.kind == "hub" and modality == "image"
+        # Without `enable`, upstream's constructors would change their class's default budget.
         with reporting(not_on_the_hub(self.name) if on_hub else failure), enable():
-            revision = {"revision": self._revision} if self._revision else {}
+            revision = {"revision": self.revision} if self.revision else {}
             if cls:
                 return cls.from_pretrained(self._source, **revision)
             return auto.from_pretrained(self._source, trust_remote_code=False, **revision)
 
-    def _our_class(self, loaded: Any, library: str = "torch") -> Any:
+    def _our_class(self, loaded: MediaProcessor, library: str = "torch") -> Any:
         name = type(loaded).__name__
         family = family_named(name)
         if cls := family and compat.class_of(family, library):
@@ -165,19 +170,41 @@ class Checkpoint:
         if 3 * (fewest or 0) > MAX_OUTPUT_VALUES:
             raise ValueError(f"min pixels ({fewest}) is more than any output can hold; lower it")
 
-    def _tried(self, part: Any) -> Any:
-        """Bad settings are reported once, and not for each file."""
-        self._check_budget(*pixel_budget(settings_of(part)))
+    def _validated(self, processor: MediaProcessor) -> MediaProcessor:
+        """Try the processor now, so that bad settings give one error and not one for each file."""
+        self._check_budget(*pixel_budget(settings_of(processor)))
         with reporting(f"the settings of {self.name} do not work"):
-            explain(part)
-        return part
+            explain(processor)
+        return processor
 
     @cached_property
-    def any_video(self) -> Any:
-        """Upstream's, where we have none in its place."""
+    def video_of_any_class(self) -> MediaProcessor:
+        """The video processor, which is of upstream's class if we have no subclass of that."""
         return self._load("video")
 
     @cached_property
-    def video(self) -> Any:
-        self._our_class(self.any_video)
-        return self._tried(self.any_video)
+    def video(self) -> MediaProcessor:
+        """The video processor. It is an error if we have no subclass for it."""
+        self._our_class(self.video_of_any_class)
+        return self._validated(self.video_of_any_class)
+
+    def processor_for(self, is_video: bool) -> MediaProcessor:
+        return self.video if is_video else self.image
+
+
+def load_full_processor(
+    source: str, revision: str | None, min_pixels: int | None = None, max_pixels: int | None = None
+) -> transformers.ProcessorMixin:
+    """A checkpoint's processor with its tokenizer and chat template, and with our subclasses."""
+    source_kind(source, revision)  # refuses a revision of anything but a Hub id
+    kwargs = {"revision": revision} if revision else {}
+    with reporting(f"cannot load the processor of {source}"), enable():
+        loaded = transformers.AutoProcessor.from_pretrained(
+            source, trust_remote_code=False, **kwargs
+        )
+    if not hasattr(loaded, "image_processor") or not getattr(loaded, "chat_template", None):
+        raise ValueError(f"{source} has no processor with a chat template and images")
+    if min_pixels or max_pixels:
+        resized = Checkpoint(source, revision, min_pixels=min_pixels, max_pixels=max_pixels)
+        loaded.image_processor = resized.image
+    return loaded

@@ -1,4 +1,4 @@
-"""`export`: a processor repository, or a model's own folder, that loads us as remote code."""
+"""`export`: makes a processor repository, or a model's own folder, load us as remote code."""
 
 import copy
 import json
@@ -6,16 +6,29 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id
+from transformers import AutoImageProcessor, AutoProcessor, AutoVideoProcessor
 
+from ..attach.switching import enable
 from ..bundle.packing import LOADER, PACKAGE, Files, code_files, platforms_in
+from ..common.equality import identical
+from ..common.scope import upstream_only
 from ..processors.saving import MODULE, auto_map, covers
-from .cards import card_for, inherited
-from .checkpoints import Checkpoint, budget_settings, pixel_budget, settings_of, source_kind
-from .export_check import check_export
+from .cards import card_for, inherited_metadata
+from .checkpoints import (
+    Checkpoint,
+    MediaProcessor,
+    budget_settings,
+    differing_settings,
+    pixel_budget,
+    reporting,
+    settings_of,
+    source_kind,
+    upstream_equivalent,
+)
 from .presets import PRESETS
 from .processor_files import (
     CARD,
@@ -24,20 +37,25 @@ from .processor_files import (
     TOKENIZERS,
     VIDEO_CONFIG,
     Configs,
-    copies_of,
+    configs_for,
     download,
     processor_files,
     read_configs,
 )
 
-# With images pointed at remote code, video would follow, so its own config has to be there first.
+# An export in place writes them in this order. A video processor without a config of its own uses
+# that of images, and would load the wrong remote class from it.
 _CONFIGS = VIDEO_CONFIG, IMAGE_CONFIG, NESTED_CONFIG
-_EARLIER_CODE = "portable.py"  # of the exports of 0.1.0 and 0.2.0
+_EARLIER_CODE = "portable.py"  # a file that only the exports of 0.1.0 and 0.2.0 have
 _PROCESSOR_AUTO_CLASSES = ("AutoImageProcessor", "AutoVideoProcessor", "AutoProcessor")
 
 
 def _refuse_other_code(source: str | Path, configs: Configs, in_place: bool) -> None:
-    for config in [*configs.values(), *copies_of("image", configs), *copies_of("video", configs)]:
+    for config in [
+        *configs.values(),
+        *configs_for("image", configs),
+        *configs_for("video", configs),
+    ]:
         for auto_class, target in dict(config.get("auto_map") or {}).items():
             stays = in_place and auto_class not in _PROCESSOR_AUTO_CLASSES
             if not stays and not str(target).startswith(f"{MODULE}.FastPatch"):
@@ -47,19 +65,21 @@ def _refuse_other_code(source: str | Path, configs: Configs, in_place: bool) -> 
                 )
 
 
-def _point_at_our_code(configs: Configs, image: Any, video: Any, new_budget: bool) -> None:
-    if video is not None and not any(copies_of("video", configs)):
-        # Upstream has built it from the images' settings.
-        settings = copy.deepcopy(next(copies_of("image", configs)))
+def _point_at_our_code(
+    configs: Configs, image: MediaProcessor, video: MediaProcessor | None, new_budget: bool
+) -> None:
+    if video is not None and not any(configs_for("video", configs)):
+        # The source has no video config, so upstream built that processor from the image config.
+        settings = copy.deepcopy(next(configs_for("image", configs)))
         left_out = "image_processor_type", "auto_map"
         configs[VIDEO_CONFIG] = {k: v for k, v in settings.items() if k not in left_out}
-    for name, part in (("image", image), ("video", video)):
-        for config in copies_of(name, configs) if part is not None else ():
-            kind = f"{name}_processor_type"  # which is what loads without trust
-            config[kind] = config.get(kind) or type(part).__name__
-            if covers(part):
-                config["auto_map"] = auto_map(part)
-    for config in copies_of("image", configs) if new_budget else ():
+    for name, processor in (("image", image), ("video", video)):
+        for config in configs_for(name, configs) if processor is not None else ():
+            kind = f"{name}_processor_type"  # this class is loaded if remote code is not trusted
+            config[kind] = config.get(kind) or type(processor).__name__
+            if covers(processor):
+                config["auto_map"] = auto_map(processor)
+    for config in configs_for("image", configs) if new_budget else ():
         config.update(budget_settings(*pixel_budget(settings_of(image))))
 
 
@@ -73,6 +93,54 @@ def _write(folder: Path, files: dict[str, Path], configs: Configs, code: Files) 
             (folder / name).write_text(json.dumps(configs[name], indent=2) + "\n", "utf-8")
     for name, content in code.items():
         (folder / name).write_bytes(content)
+
+
+def _compare_processors(exported: MediaProcessor, source: MediaProcessor) -> None:
+    name = type(source).__name__
+    if names := differing_settings(settings_of(exported), settings_of(source)):
+        raise ValueError(f"its {name} differs in {', '.join(names)}")
+    if not covers(source):
+        return
+    pixels = np.random.default_rng(0).integers(0, 256, (4, 75, 101, 3), np.uint8)
+    is_video = source._family.is_video
+    kwargs = {"do_resize": True, "input_data_format": "channels_last", "return_tensors": "pt"}
+    kwargs |= {"do_sample_frames": False} if is_video else {}
+    inputs = [pixels if is_video else pixels[0]]
+    expected = upstream_only(lambda: upstream_equivalent(source)(inputs, **kwargs))
+    if not identical(exported(inputs, **kwargs), expected):
+        raise ValueError(f"its {name} gives other values")
+
+
+def _text_settings(folder: Path) -> dict[str, object]:
+    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    return {
+        "class": type(processor),
+        "chat template": getattr(processor, "chat_template", None),
+        "vocabulary": tokenizer.get_vocab() if hasattr(tokenizer, "get_vocab") else None,
+    }
+
+
+def _check_export(
+    built: Path, name: str, image: MediaProcessor, video: MediaProcessor | None, source: Path | None
+) -> None:
+    """Load the finished export as its users will, and compare it with its source.
+
+    `source` is the source's folder, if that has a tokenizer. No remote code but ours is run.
+    """
+    with enable():
+        with reporting(f"transformers cannot load the processor of {name}"):
+            expected = _text_settings(source) if source else {}
+        with reporting(f"nothing was exported, because the export would not equal {name}"):
+            for auto, processor in ((AutoImageProcessor, image), (AutoVideoProcessor, video)):
+                for trust in {False, covers(processor)} if processor is not None else ():
+                    loaded = auto.from_pretrained(built, trust_remote_code=trust)
+                    if trust and not type(loaded).__name__.startswith("FastPatch"):
+                        raise ValueError(f"{auto.__name__} does not load its remote code")
+                    _compare_processors(loaded, processor)
+            for what, value in _text_settings(built).items() if source else ():
+                if value != expected[what]:
+                    raise ValueError(f"its {what} differs")
 
 
 def _push(folder: Path, repo_id: str, private: bool) -> None:
@@ -94,7 +162,7 @@ def _push(folder: Path, repo_id: str, private: bool) -> None:
 
 
 def _install(built: Path, folder: Path) -> None:
-    """Each file is replaced whole, in an order that leaves the folder loadable at every step."""
+    """Replace each file atomically, in an order that keeps the folder loadable throughout."""
     for name in (PACKAGE, LOADER):
         if (folder / name).exists() and b"hf_fastpatch" not in (folder / name).read_bytes():
             raise FileExistsError(f"{folder / name} is not from an export; rename it first")
@@ -147,14 +215,33 @@ def export(
     source_only: bool = False,
     wheels: Sequence[str | Path] = (),
 ) -> Path:
-    """Write a processor repository to `dest`, a new or empty folder, and push it if asked.
+    """Make a processor repository that loads hf_fastpatch's processors as remote code.
 
-    `source` is a checkpoint's folder or Hub id, or the name of a preset. It is only read, and its
-    weights are left out. `private` applies to a repository that the push creates.
-    With `in_place` there is no `dest`: the remote code is added to the folder `source` itself.
+    The export includes this package, so its users need not install it. Before anything is written,
+    the export is loaded and compared with its source.
 
-    The export carries this package, with the compiled core for this platform and those of any
-    `wheels`. `source_only` leaves the core out.
+    Args:
+        source: A checkpoint's folder, a Hub id or the name of a preset. Its weights are left out.
+        dest: A new or empty folder. Leave it out with `in_place`.
+        push: The id of a Hub repository to upload the export to.
+        in_place: Add the remote code to the folder `source`, which is otherwise only read.
+        revision: A branch, tag or commit, if `source` is a Hub id.
+        private: Whether a repository that `push` creates is private.
+        min_pixels: The fewest pixels of a resized image, in place of the source's setting.
+        max_pixels: The most pixels of a resized image, in place of the source's setting.
+        source_only: Leave out the compiled core. By default, this platform's is included.
+        wheels: Wheels of this same source, whose compiled cores are included too.
+
+    Returns:
+        The absolute path of the export's folder.
+
+    Example:
+        >>> from transformers import AutoImageProcessor
+        >>> from hf_fastpatch import export
+        >>> folder = export("Qwen/Qwen3-VL-2B-Instruct", "fast-processor")
+        >>> processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=True)
+        >>> type(processor).__name__
+        'FastPatchQwen2VLImageProcessorFast'
     """
     code = code_files(source_only, wheels)
     kind = source_kind(source, revision)
@@ -172,27 +259,27 @@ def export(
     else:
         folder = download(str(source), revision) if kind == "hub" else Path(source)
         configs = read_configs(files := processor_files(folder))
-        metadata = inherited(folder / CARD, str(source) if kind == "hub" else None)
+        metadata = inherited_metadata(folder / CARD, str(source) if kind == "hub" else None)
     _refuse_other_code(source, configs, in_place)
     checkpoint = Checkpoint(
         folder or source, min_pixels=min_pixels, max_pixels=max_pixels, name=str(source)
     )
     image = checkpoint.image
     try:
-        video = checkpoint.any_video
+        video = checkpoint.video_of_any_class
     except (OSError, ValueError):
-        if any(copies_of("video", configs)):
+        if any(configs_for("video", configs)):
             raise
-        video = None  # it serves images alone
+        video = None  # the model takes only images
     _point_at_our_code(configs, image, video, new_budget=bool(min_pixels or max_pixels))
     has_tokenizer = not files.keys().isdisjoint(TOKENIZERS)
 
-    # Built aside, and pushed from there, so that a failure leaves nothing in the way of a retry.
+    # The export is built in a temporary folder, so that a failure leaves nothing to block a retry.
     dest.parent.mkdir(parents=True, exist_ok=True)
     beside = None if in_place else dest.parent
     with tempfile.TemporaryDirectory(dir=beside, prefix=".export-") as scratch:
         _write(built := Path(scratch, "hf_fastpatch_export"), files, configs, code)
-        check_export(built, checkpoint.name, image, video, folder if has_tokenizer else None)
+        _check_export(built, checkpoint.name, image, video, folder if has_tokenizer else None)
         if in_place:
             _install(built, dest)
             return dest

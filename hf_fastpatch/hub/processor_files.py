@@ -1,4 +1,4 @@
-"""The files of a checkpoint that its processor is loaded from: never the weights."""
+"""Finds and downloads the files that a checkpoint's processor needs, but never its weights."""
 
 import json
 from collections.abc import Iterator
@@ -55,11 +55,11 @@ def read_configs(files: dict[str, Path]) -> Configs:
     return configs
 
 
-def copies_of(part: str, configs: Configs) -> Iterator[dict[str, Any]]:
-    """Every copy of the "image" or "video" settings. Versions differ in which they read."""
-    if nested := configs.get(NESTED_CONFIG, {}).get(f"{part}_processor"):
+def configs_for(modality: str, configs: Configs) -> Iterator[dict[str, Any]]:
+    """Each config that holds "image" or "video" settings. Versions differ in which they read."""
+    if nested := configs.get(NESTED_CONFIG, {}).get(f"{modality}_processor"):
         yield nested
-    if (flat := IMAGE_CONFIG if part == "image" else VIDEO_CONFIG) in configs:
+    if (flat := IMAGE_CONFIG if modality == "image" else VIDEO_CONFIG) in configs:
         yield configs[flat]
 
 
@@ -68,24 +68,24 @@ def _saved_listing(repo_id: str, snapshot: Path) -> Path:
     return cached_assets_path("hf_fastpatch", repo_id, "listings") / f"{snapshot.name}.json"
 
 
-def _lacking(folder: Path, names: list[str]) -> list[str]:
+def _missing(folder: Path, names: list[str]) -> list[str]:
     return [name for name in names if not (folder / name).is_file()]
 
 
 def _fetch(repo_id: str, revision: str | None, listing: list[str]) -> Path:
-    """Only the listing tells which files are absent, because a mirror's 404 does not say why."""
+    """Download the processor files in `listing`. A mirror's 404 would not prove a file absent."""
     patterns = [*_PATTERNS, CARD]
     names = list(filter_repo_objects(listing, allow_patterns=patterns))
     folder = Path(snapshot_download(repo_id, revision=revision, allow_patterns=patterns))
-    if lacking := _lacking(folder, names):  # it gives what is cached if the connection drops
-        raise FileNotFoundError(f"{', '.join(lacking)} could not be downloaded; try again")
+    if missing := _missing(folder, names):  # offline, the client returns just what is cached
+        raise FileNotFoundError(f"{', '.join(missing)} could not be downloaded; try again")
     with suppress(OSError):  # the cache may be read-only
         _saved_listing(repo_id, folder).write_text(json.dumps(names), "utf-8")
     return folder
 
 
 def _from_cache(repo_id: str, revision: str | None, error: Exception) -> Path:
-    """`error` is why the Hub gave no listing. No file that matters may be missing."""
+    """The cached folder, if it is known to be complete. `error` is why the Hub gave no listing."""
     needed = IMAGE_CONFIG, NESTED_CONFIG, VIDEO_CONFIG, "tokenizer.json", "tokenizer_config.json"
     # Each is a path, a mark that the repository has no such file, or None if that is not known.
     found = {n: try_to_load_from_cache(repo_id, n, revision=revision) for n in (*needed, CARD)}
@@ -93,7 +93,7 @@ def _from_cache(repo_id: str, revision: str | None, error: Exception) -> Path:
     if folder is None:
         raise OSError(f"{not_on_the_hub(repo_id)}: {error}") from error
     with suppress(OSError, ValueError):  # there may be no listing, or only a part of one
-        if not _lacking(folder, json.loads(_saved_listing(repo_id, folder).read_bytes())):
+        if not _missing(folder, json.loads(_saved_listing(repo_id, folder).read_bytes())):
             return folder
     if (folder / ".gitattributes").exists():  # only a download of everything fetches that
         return folder

@@ -1,7 +1,7 @@
 """The classes of an export's `fastpatch.py`.
 
 Published exports import this module by its path and call `attribute_of`, so neither can ever
-change. In turn, this module may rely on nothing of a loader but its `upstream_class`.
+change. In turn, this module may use only the function `upstream_class` of an export's loader.
 """
 
 import sys
@@ -19,7 +19,7 @@ from ..processors.classes import ours_for
 from ..processors.families import family_named
 from ..processors.saving import remote_name
 
-_BEGINNING = "FastPatch"
+_PREFIX = "FastPatch"
 
 
 def _from_dict(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +35,7 @@ def _from_dict(cls: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _class_for(loader: ModuleType, upstream: type) -> Any:
-    """Loading marks a class as remote code for good, so it has to be a subclass of our own."""
+    """A subclass for this loader, since transformers marks a loaded class as remote for good."""
     if (name := remote_name(upstream)) not in vars(loader):
         body = {"__module__": loader.__name__, "_is_remote": True}
         cls = type(name, (ours_for(upstream),), {**body, "from_dict": classmethod(_from_dict)})
@@ -44,12 +44,15 @@ def _class_for(loader: ModuleType, upstream: type) -> Any:
 
 
 def attribute_of(loader: ModuleType, name: str) -> object:
-    """A class, or one of the names that tools look for in a class's module. None if it has none."""
-    if not name.startswith(_BEGINNING):
+    """The loader's attribute of this name, or None.
+
+    It is a processor class, or something from upstream's module that tools look up beside one.
+    """
+    if not name.startswith(_PREFIX):
         loaded = [cls for cls in vars(loader).values() if getattr(cls, "_is_remote", False)]
         found = (getattr(sys.modules[cls._upstream.__module__], name, None) for cls in loaded[::-1])
         return next(filter(None, found), None)
-    stem = "Qwen2VLImageProcessor" if name == "FastPatchImageProcessor" else name[len(_BEGINNING) :]
+    stem = "Qwen2VLImageProcessor" if name == "FastPatchImageProcessor" else name[len(_PREFIX) :]
     family = family_named(stem)
     upstream = family and compat.class_of(family, "pillow" if name.endswith("Pil") else "torch")
     return upstream and _class_for(loader, upstream)
@@ -58,7 +61,7 @@ def attribute_of(loader: ModuleType, name: str) -> object:
 def add_core(folder: Path) -> None:
     """Give a copy of the package that was imported without its core the one in `folder`.
 
-    Only the loader of an export with this very source calls this, so it is free to change.
+    Only an export of exactly this source calls this function, so a later release may change it.
     """
     sys.modules["hf_fastpatch"].__path__.append(str(folder))
     try:

@@ -1,4 +1,4 @@
-"""`count_tokens`: the real call, rehearsed without its pixel values."""
+"""`count_tokens`: runs the real call, but skips computing the pixel values."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 def ids_of(
     processor: "ProcessorMixin", conversation: Any, kwargs: dict[str, Any], decodes: bool = False
 ) -> list[int]:
-    """One conversation's `input_ids`."""
-    # Upstream writes into the nested ones.
+    """One conversation's `input_ids`. Its files are decoded only if `decodes` is set."""
+    # Nested dictionaries are copied, because upstream modifies them.
     kwargs = {name: dict(v) if isinstance(v, dict) else v for name, v in kwargs.items()}
     kwargs.pop("return_tensors", None)
-    compat.keywords_of_the_call(kwargs)["return_mm_token_type_ids"] = False  # a fifth of the time
+    compat.keywords_of_the_call(kwargs)["return_mm_token_type_ids"] = False  # they are slow
     kwargs |= {"tokenize": True, "return_dict": True}
     run = partial(processor.apply_chat_template, conversation, **kwargs)
     result = run() if decodes else rehearse(run)[0]
@@ -27,7 +27,7 @@ def ids_of(
     return ids if isinstance(ids, list) else ids.tolist()
 
 
-def _named(error: Exception, index: int) -> Exception:
+def _with_index(error: Exception, index: int) -> Exception:
     message = f"conversation {index}: {error}"
     try:
         return type(error)(message)
@@ -38,15 +38,28 @@ def _named(error: Exception, index: int) -> Exception:
 def count_tokens(
     processor: "ProcessorMixin", conversations: Iterable[Any], **kwargs: Any
 ) -> list[int]:
-    """The length of each conversation's `input_ids`, from the headers of its files.
+    """Count the tokens of conversations, reading only the headers of their image and video files.
 
-    For a fused model no pixels are decoded, whether or not hf_fastpatch is on. Any other model
-    processes them.
+    For a model with a fused processor, no pixels are decoded, whether or not hf_fastpatch is on.
+    Any other model's processor decodes and processes them as usual.
 
     Args:
         processor: A full processor that has a chat template.
         conversations: Each is a list of messages, as `apply_chat_template` takes it.
-        **kwargs: Those of `apply_chat_template`, such as `add_generation_prompt`.
+        **kwargs: Passed to `apply_chat_template`, such as `add_generation_prompt`.
+
+    Returns:
+        The length of each conversation's `input_ids`, in order.
+
+    Example:
+        >>> from transformers import AutoProcessor
+        >>> from hf_fastpatch import count_tokens
+        >>> processor = AutoProcessor.from_pretrained("Qwen/Qwen3-VL-2B-Instruct")
+        >>> conversation = [{"role": "user", "content": [{"type": "image", "image": "photo.jpg"}]}]
+        >>> (length,) = count_tokens(processor, [conversation])
+        >>> inputs = processor.apply_chat_template(conversation, tokenize=True, return_dict=True)
+        >>> length == len(inputs["input_ids"][0])
+        True
     """
     if not hasattr(processor, "apply_chat_template") or not hasattr(processor, "tokenizer"):
         raise TypeError(
@@ -62,5 +75,5 @@ def count_tokens(
         try:
             lengths.append(len(ids_of(processor, conversation, kwargs)))
         except Exception as error:
-            raise _named(error, index) from error
+            raise _with_index(error, index) from error
     return lengths

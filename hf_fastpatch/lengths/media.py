@@ -1,11 +1,11 @@
-"""What a row says of a picture or a video, as something that a processor opens."""
+"""Finds the image or video that a dataset's row refers to, in a form that a processor opens."""
 
 import os
 import re
 from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unicodedata import normalize
 
 from ..sources.locations import public_name
@@ -13,18 +13,18 @@ from ..sources.locations import public_name
 _URL = re.compile(r"\s*(?!file:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 
-class Media(NamedTuple):
-    """For the rows of one file."""
+class MediaLocator(NamedTuple):
+    """Resolves the paths, URLs and embedded files of one sample."""
 
     roots: tuple[Path, ...]  # where a relative path may start
-    fetches_urls: bool
-    members: Mapping[str, bytes]  # of a WebDataset sample, by name
+    fetch_urls: bool
+    members: Mapping[str, bytes]  # the files of a WebDataset sample, by name
 
-    def _of_text(self, text: str) -> Any:
+    def _locate_text(self, text: str) -> str | bytes:
         if text in self.members:
             return self.members[text]
         if _URL.match(text):
-            if self.fetches_urls:
+            if self.fetch_urls:
                 return text
             raise ValueError(f"{public_name(text.strip())} is a URL; pass --fetch-urls to read it")
         # macOS and Linux compose the accents in a name differently.
@@ -42,15 +42,15 @@ class Media(NamedTuple):
         where = "" if os.path.isabs(text) else f" in {self.roots[0]}; --media-root names its folder"
         raise FileNotFoundError(f"there is no file {text}{where}")
 
-    def located(self, value: Any) -> Any:
-        """An absolute path, or the file's bytes. A list is a video's frames."""
+    def locate(self, value: object) -> object:
+        """An absolute path, a URL or the file's bytes. For a list of frames, a list of those."""
         if isinstance(value, str):
-            return self._of_text(value)
+            return self._locate_text(value)
         if isinstance(value, list):
-            return [self.located(item) for item in value]
+            return [self.locate(item) for item in value]
         if isinstance(value, Mapping):
             named = value.get("bytes") or value.get("path") or value.get("url")
             if not named:
                 raise ValueError(f"a file with the keys {', '.join(value)} has no bytes or path")
-            return self.located(named)
+            return self.locate(named)
         return str(value) if isinstance(value, Path) else value

@@ -1,4 +1,4 @@
-"""Finds the images and videos in folders, and accounts for everything else."""
+"""Finds the images and videos in folders, and counts the files that it skips."""
 
 import hashlib
 import os
@@ -11,19 +11,19 @@ from typing import NamedTuple
 
 from PIL import Image
 
-# FFmpeg is not asked: it takes a text file for a video, and follows a playlist to other addresses.
+# Videos are known by suffix, since FFmpeg would accept a text file or follow a playlist's URLs.
 _VIDEO_SUFFIXES = {
     *(".3g2", ".3gp", ".asf", ".avi", ".divx", ".dv", ".f4v", ".flv", ".ivf", ".m1v", ".m2t"),
     *(".m2ts", ".m2v", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".nut"),
     *(".ogv", ".qt", ".rm", ".rmvb", ".ts", ".vob", ".webm", ".wmv", ".y4m"),
 }
 _ALSO_TYPESCRIPT = (".ts", ".mts")
-# Pictures that Pillow opens only with a plugin. Reporting them beats passing over them.
+# Pillow opens these only with a plugin. An error is better than skipping them silently.
 _PLUGIN_SUFFIXES = {".heic", ".heif", ".jxl"}
 # Pillow claims these, but they are seldom pictures.
 _DATA_SUFFIXES = {".bufr", ".grib", ".h5", ".hdf", ".pdf"}
-# Taken under any name. TIFF is not, because a camera's raw file passes for its own thumbnail.
-_UNMISTAKABLE = ("AVIF", "GIF", "JPEG", "PNG", "WEBP")
+# These are accepted under any name. TIFF is not: Pillow would read a raw photo's thumbnail.
+_DETECTED_BY_CONTENT = ("AVIF", "GIF", "JPEG", "PNG", "WEBP")
 _LONGEST_NAME, _KEPT_OF_A_LONG_NAME = 255, 200  # bytes
 
 
@@ -36,16 +36,16 @@ def media_suffixes() -> set[str]:
     return {*Image.registered_extensions(), *_VIDEO_SUFFIXES, *_PLUGIN_SUFFIXES} - _DATA_SUFFIXES
 
 
-class Found(NamedTuple):
+class FoundFile(NamedTuple):
     path: Path
-    relative: Path  # to the folder that the user named
+    relative: Path  # relative to the folder that the user named
 
     @property
     def is_video(self) -> bool:
         return is_video_name(self.path.name)
 
     def absolute(self) -> str:
-        """As a processor takes it, which cannot then mistake it for a URL or for base64."""
+        """The absolute path, which a processor cannot mistake for a URL or for base64."""
         if not self.path.is_file():
             raise FileNotFoundError("no such file")
         return str(self.path.absolute())
@@ -71,7 +71,7 @@ def _is_typescript(path: Path) -> bool:
 
 def _holds_picture(path: Path) -> bool:
     try:
-        Image.open(path, formats=_UNMISTAKABLE).close()
+        Image.open(path, formats=_DETECTED_BY_CONTENT).close()
     except Image.DecompressionBombError:
         return True
     except Exception:  # Pillow's plugins raise many types
@@ -85,33 +85,34 @@ def is_media(path: Path) -> bool:
     return not (suffix in _ALSO_TYPESCRIPT and os.path.isfile(path) and _is_typescript(path))
 
 
-class Search:
-    """Folders are searched through links, but not `output`."""
+class FileSearch:
+    """Walks folders and follows links, but skips `output`. It remembers what it left out."""
 
     def __init__(
         self, output: Path | None = None, is_wanted: Callable[[Path], bool] = is_media
     ) -> None:
         self.unreadable: list[str] = []
-        self._passed_over: Counter[str] = Counter()
+        self._skipped: Counter[str] = Counter()
         self._output, self._is_wanted = output and output.resolve(), is_wanted
 
-    def files(self, paths: Sequence[Path]) -> list[Found]:
-        """Each once. Named files are taken as they are."""
-        found: dict[Path, Found] = {}
+    def files(self, paths: Sequence[Path]) -> list[FoundFile]:
+        """The wanted files in the named folders, and all the named files, without repeats."""
+        found: dict[Path, FoundFile] = {}
         for named in paths:
             if not named.is_dir():
-                found.setdefault(named.absolute(), Found(named, Path(named.name)))
+                found.setdefault(named.absolute(), FoundFile(named, Path(named.name)))
             elif not (inside := list(self.walk(named))):
                 reasons = "; ".join([*self.unreadable, *self.remarks()])
                 raise FileNotFoundError(f"{named} holds no images or videos. {reasons}".strip())
             else:
                 for path in inside:
-                    found.setdefault(path.absolute(), Found(path, path.relative_to(named)))
+                    found.setdefault(path.absolute(), FoundFile(path, path.relative_to(named)))
         return list(found.values())
 
     def walk(self, folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+        """Yield the wanted files in sorted order. `above` holds the folders that led here."""
         if (real := folder.resolve()) in above:
-            self._passed_over["linked in a loop"] += 1
+            self._skipped["linked in a loop"] += 1
             return
         try:
             is_output = above and real == self._output
@@ -121,7 +122,7 @@ class Search:
             return
         for path in map(folder.joinpath, names):
             if path.name.startswith("."):
-                self._passed_over["hidden"] += 1
+                self._skipped["hidden"] += 1
             elif os.path.isdir(path):
                 yield from self.walk(path, (*above, real))
             elif self._is_wanted(path):
@@ -129,8 +130,9 @@ class Search:
             elif not os.path.exists(path):  # it may well be a folder
                 self.unreadable.append(f"{path}: it is a broken link, or may not be looked at")
             else:
-                self._passed_over[path.suffix.lower() or "without a suffix"] += 1
+                self._skipped[path.suffix.lower() or "without a suffix"] += 1
 
     def remarks(self) -> list[str]:
-        kinds = ", ".join(f"{count} {kind}" for kind, count in self._passed_over.most_common())
-        return [f"Passed over {self._passed_over.total()}: {kinds}"] if kinds else []
+        """A line that counts the skipped files, if there were any."""
+        kinds = ", ".join(f"{count} {kind}" for kind, count in self._skipped.most_common())
+        return [f"Passed over {self._skipped.total()}: {kinds}"] if kinds else []

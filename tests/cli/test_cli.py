@@ -218,7 +218,7 @@ def test_awkward_names(tmp_path, monkeypatch, capsys, output, stem, start):
     assert_stored("copy", upstream(config=QWEN3)(picture()))
 
     assert main(run) == 0 and "2 already there" in capsys.readouterr().out
-    monkeypatch.setattr("hf_fastpatch.cli.common.__version__", "another")  # so values are compared
+    monkeypatch.setattr("hf_fastpatch.tools.results.__version__", "other")  # so values are compared
     assert main(run) == 0 and written(output) == first
     assert main([*run, "--dtype", "float16"]) == 1
     assert "2 result(s) of other settings" in capsys.readouterr().err

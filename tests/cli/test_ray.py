@@ -12,26 +12,28 @@ from support import QWEN3, assert_same, linux_only, picture, run_python, upstrea
 
 from hf_fastpatch import load_result
 from hf_fastpatch.cli import main
-from hf_fastpatch.integrations import workers
+from hf_fastpatch.tools import workers
 
 ray = pytest.importorskip("ray")
 CODE = """
     import os, ray, sys
-    from hf_fastpatch.cli import main, scan
+    from hf_fastpatch.cli import main
+    from hf_fastpatch.tools import workers
 
     ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
     model, lost = sys.argv[1], os.path.abspath("lost")
 
-    class Losing(scan.Measure):
-        def __call__(self, samples):
-            if samples[0].row == 64 and not os.path.exists(lost):
-                open(lost, "w").close()
-                os._exit(1)
-            return super().__call__(samples)
+    def losing(work, samples):
+        if samples[0].row == 64 and not os.path.exists(lost):
+            open(lost, "w").close()
+            os._exit(1)
+        return work(samples)
 
-    scan.Measure = Losing
-    scan.workers.pickle = ray.cloudpickle  # the workers cannot import a class of this script
+    on_ray, pickle = workers.on_ray, workers.pickle
+    workers.on_ray = lambda work, *rest: on_ray(lambda samples: losing(work, samples), *rest)
+    workers.pickle = ray.cloudpickle  # the workers cannot import a function of this script
     assert main(["scan", "a.jsonl", "in", "--model", model, "-o", "ray.parquet", "--ray"]) == 1
+    workers.on_ray, workers.pickle = on_ray, pickle
     assert main(["run", "in", "--model", model, "-o", "out", "--ray"]) == 1
 """
 

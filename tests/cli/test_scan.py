@@ -16,10 +16,9 @@ from transformers import AutoProcessor
 
 from hf_fastpatch.cli import main
 from hf_fastpatch.engines.native.engine import NativeEngine
-from hf_fastpatch.integrations import workers
-from hf_fastpatch.lengths import measuring
 from hf_fastpatch.lengths import result_file as lengths_file
-from hf_fastpatch.lengths.summary import summary
+from hf_fastpatch.tools import scan as scanning
+from hf_fastpatch.tools import workers
 
 arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
 SIZES = [(300, 400), (500, 300), (280, 900)]
@@ -258,7 +257,7 @@ def test_the_summary_and_the_stamp(scan, expected, capsys):
     printed = capsys.readouterr().out
     assert f"Shortest {lengths[0]}; 50% up to {lengths[1]}; 90% up to {lengths[2]}" in printed
     assert f"1 over {lengths[1]} tokens" in printed and printed.count(" 1 ####") == 3
-    stamp = lengths_file.stamp_in(Path("out.parquet"))
+    stamp = lengths_file.metadata_in(Path("out.parquet"))
     assert stamp["format"] == "hf-fastpatch-lengths/1"
     assert json.loads(stamp["settings"])["processors"][0]["patch_size"] == 16
     smaller = scan("data/a.jsonl", "--max-pixels", "70000", "--overwrite")
@@ -267,8 +266,8 @@ def test_the_summary_and_the_stamp(scan, expected, capsys):
 
 def test_the_stored_result_of_the_first_format():
     path = ROOT / "tests/stored/0.3.0/lengths.parquet"
-    assert lengths_file.stamp_in(path)["format"] == "hf-fastpatch-lengths/1"
-    lines, failures = summary(path, 100)
+    assert lengths_file.metadata_in(path)["format"] == "hf-fastpatch-lengths/1"
+    lines, failures = lengths_file.summary(path, 100)
     assert failures == 1 and "2 samples" in lines[-1] and "1 over 100 tokens" in lines[-1]
 
 
@@ -312,12 +311,12 @@ def test_it_resumes(scan, source, monkeypatch, capsys):
 
 @linux_only
 def test_a_sample_that_crashes_its_process(scan, expected, monkeypatch):
-    ids_of = measuring.ids_of
+    ids_of = scanning.ids_of
 
     def crashing(processor, messages, *args):
         return os._exit(1) if "ça" in str(messages) else ids_of(processor, messages, *args)
 
-    monkeypatch.setattr(measuring, "ids_of", crashing)
+    monkeypatch.setattr(scanning, "ids_of", crashing)
     forking = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("fork"))
     monkeypatch.setattr(workers, "ProcessPoolExecutor", forking)
     result = scan(write_lines(rows_of("parts")), status=1)
@@ -333,7 +332,9 @@ def test_verify_takes_datasets(model, capsys, monkeypatch):
     assert "5 of 5 identical" in (printed := capsys.readouterr().out) and "template" not in printed
     assert main(["verify", "a.parquet"]) == 0
     assert "only pictures and videos are compared" in capsys.readouterr().out
-    monkeypatch.setattr(NativeEngine, "write", lambda self, plan, out: out.zero_())
-    monkeypatch.setattr("hf_fastpatch.processors.fused.conformance._failure", lambda *_: "")
+    write = NativeEngine.write  # the row that is spoilt lies beyond those of any probe
+    monkeypatch.setattr(
+        NativeEngine, "write", lambda s, p, out: (write(s, p, out), out[200:201].add_(1))
+    )
     assert main(["verify", "a.parquet", "--limit", "1"]) == 1
     assert "a.parquet, row 0: DIFFERENT" in capsys.readouterr().out

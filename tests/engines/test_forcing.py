@@ -7,9 +7,10 @@ import pytest
 from support import Pil, Video3, noise, ours, picture, run_python
 
 import hf_fastpatch
-from hf_fastpatch.cli import main, verify
+from hf_fastpatch.cli import main
 from hf_fastpatch.engines import choice, engine
 from hf_fastpatch.engines.native import core
+from hf_fastpatch.tools import verify
 
 FOREIGN = "avx2" if "neon" in core.INSTRUCTION_SETS else "neon"
 # The engine, the instruction set, what the installation lacks, and what the error says.

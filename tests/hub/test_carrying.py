@@ -59,7 +59,7 @@ def test_from_a_hub_id_then_offline_then_saved_and_moved(visit, checkpoints, tmp
         hub.repos["me/fast"] = {path.name: path.read_bytes() for path in folder.iterdir()}
         online = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
         assert visit("me/fast", "whole", **online, HF_HUB_DISABLE_TELEMETRY="1") == ["native"]
-    (unpacked,) = (tmp_path / "home").rglob("hf_fastpatch/processors/image.py")
+    (unpacked,) = (tmp_path / "home").rglob("hf_fastpatch/hub/remote_classes.py")
     unpacked.write_text("1 / 0")  # which the next load mends
     assert visit("me/fast", "whole", "save") == ["native"]
     assert visit((tmp_path / "saved").rename(tmp_path / "a new-name.v2"), "whole", "spawn") == [

@@ -1,23 +1,23 @@
-"""`hf-fastpatch show`."""
+"""`hf-fastpatch show`: draws the grid of an image's tokens."""
 
-import argparse
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ..processors.explain import explain
+from ..hub.checkpoints import MediaProcessor
+from ..processors.explain import Record, explain
 from ..processors.fused.settings import layout_of, token_of
 from ..processors.unpatchify import unpatchify
 from ..sources.search import with_ending
-from .common import checkpoint_from, say
 
 _GRID_KEYS = ("grid_thw", "grid_hw", "position_ids", "spatial_shapes")
 _GAP, _LINE, _PAPER, _INK = 4, (0, 110, 255, 70), (236, 240, 246), (30, 50, 90)
 
 
-def draw_tokens(picture: Image.Image, cell: int) -> Image.Image:
-    """Each token's square. Its number is the sum of those in the two margins."""
+def _draw_tokens(picture: Image.Image, cell: int) -> Image.Image:
+    """Outline each token. A token's index is the sum of the numbers in the two margins."""
     columns, rows = picture.width // cell, picture.height // cell
     text_size = min(max(cell // 2 - 2, 10), 24)
     font = ImageFont.load_default(text_size)
@@ -40,24 +40,28 @@ def draw_tokens(picture: Image.Image, cell: int) -> Image.Image:
     return canvas
 
 
-def main(args: argparse.Namespace) -> int:
-    output = args.output or with_ending(Path(args.image.name), ".tokens.png")
-    if output.exists() and args.image.exists() and output.samefile(args.image):
+def save_token_grid(
+    processor: MediaProcessor, image: Path, output: Path | None, overwrite: bool
+) -> tuple[Sequence[Record], Path]:
+    """Draw the image as the model sees it. Returns the records of `explain`, and the file's path.
+
+    Without `output`, the file is named after the image, and an earlier one is replaced.
+    """
+    overwrite = overwrite or output is None
+    output = output or with_ending(Path(image.name), ".tokens.png")
+    if output.exists() and image.exists() and output.samefile(image):
         raise ValueError(f"{output} is the image itself; choose another output")
-    if args.output and os.path.lexists(output) and not args.overwrite:
+    if os.path.lexists(output) and not overwrite:
         raise FileExistsError(f"{output} exists; pass --overwrite to replace it")
     if Image.registered_extensions().get(output.suffix.lower()) not in Image.SAVE:
         raise ValueError(f"{output} does not end in an image format's suffix, such as .png")
-    processor = checkpoint_from(args).image
     if processor._family.planar:
         raise ValueError(f"{type(processor).__name__} cuts no patches, so there is no grid to draw")
-    records = explain(processor, args.image)
-    result = processor(args.image, return_tensors="pt")
+    records = explain(processor, image)
+    result = processor(image, return_tensors="pt")
     grid = next(value for key, value in result.items() if key.endswith(_GRID_KEYS))
     (picture,) = unpatchify(result["pixel_values"], grid, processor)
     family = processor._family
     _, patches = token_of(family, processor, {})
-    draw_tokens(picture, layout_of(family, processor, {}).patch * patches).save(output)
-    say(*repr(records).splitlines())
-    say(f"{records[0].tokens} tokens; their grid and order are drawn in {output}")
-    return 0
+    _draw_tokens(picture, layout_of(family, processor, {}).patch * patches).save(output)
+    return records, output

@@ -1,4 +1,7 @@
-"""Work on every core of this machine, or on Ray. Results come in order, and memory stays level."""
+"""Runs a function on chunks of items, on every core of this machine or on Ray.
+
+The results come in order. Only a few chunks are in flight, so memory does not grow with the input.
+"""
 
 import atexit
 import multiprocessing
@@ -17,51 +20,52 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from ..lengths.rows import extra
+from ..lengths.readers import import_optional
 
-Work = Callable[[list[Any]], list[Any]]  # it is pickled, and gives a result for each item
-_CHUNKS_FOR_A_WORKER = 3
+Work = Callable[[list[Any]], list[Any]]  # must be picklable, and return one result for each item
+_CHUNKS_PER_WORKER = 3
 _RAY_BLOCK_BYTES, _RAY_RETRIES = 1 << 20, 5
-_work: list[Work] = []
+_work: list[Work] = []  # in a worker process, this holds the function that it runs
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _end_with_parent() -> None:
+def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
 
 
-def _start(work: Work) -> None:
+def _start_worker(work: Work) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)
     _work[:] = [work]
 
 
-def _do(chunk: list[Any]) -> list[Any]:
+def _run_chunk(chunk: list[Any]) -> list[Any]:
     return _work[0](chunk)
 
 
 def _pool(work: Work, workers: int) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(workers, initializer=_start, initargs=(work,))
+    return ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(work,))
 
 
 def _one_by_one(work: Work, items: list[Any], on_crash: Callable[[Any], Any]) -> list[Any]:
-    """Finds which item, if any, ends the process that works on it."""
+    """After a crash, retry the items singly, to find any item that kills its worker."""
     results: list[Any] = []
     while len(results) < len(items):
         with _pool(work, 1) as pool:
             try:
                 for item in items[len(results) :]:
-                    results += pool.submit(_do, [item]).result()
+                    results += pool.submit(_run_chunk, [item]).result()
             except BrokenProcessPool:
                 results.append(on_crash(items[len(results)]))
     return results
@@ -70,15 +74,16 @@ def _one_by_one(work: Work, items: list[Any], on_crash: Callable[[Any], Any]) ->
 def on_this_machine(
     work: Work, chunks: Iterator[list[Any]], workers: int, on_crash: Callable[[Any], Any]
 ) -> Generator[list[Any], None, None]:
+    """Yield each chunk's results. An item that kills its worker gets the result of `on_crash`."""
     while True:
         sent: deque[list[Any]] = deque()
         futures: deque[Future[list[Any]]] = deque()
         pool = _pool(work, workers)
         try:
             while True:
-                for chunk in islice(chunks, _CHUNKS_FOR_A_WORKER * workers - len(sent)):
+                for chunk in islice(chunks, _CHUNKS_PER_WORKER * workers - len(sent)):
                     sent.append(chunk)
-                    futures.append(pool.submit(_do, chunk))
+                    futures.append(pool.submit(_run_chunk, chunk))
                 if not sent:
                     return
                 yield futures.popleft().result()
@@ -103,7 +108,7 @@ def _home_for_ray() -> Path:
     return home
 
 
-def _start_local_cluster(ray: Any) -> None:
+def _start_local_cluster(ray: ModuleType) -> None:
     home, variable = _home_for_ray(), "USERPROFILE" if os.name == "nt" else "HOME"
     before, os.environ[variable] = os.environ.get(variable), str(home)
     try:
@@ -120,13 +125,13 @@ def _start_local_cluster(ray: Any) -> None:
     atexit.register(ray.shutdown)
 
 
-def _connect(address: str) -> Any:
+def _connect(address: str) -> ModuleType:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     if address == "local":
         # Without it, Ray listens on the machine's outward address in place of loopback.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    ray = extra("ray", "ray")
+    ray = import_optional("ray", "ray")
     if ray.is_initialized():
         return ray
     if address == "local":
@@ -137,7 +142,8 @@ def _connect(address: str) -> Any:
 
 
 @lru_cache(maxsize=1)
-def _received(reference: Any) -> Work:
+def _received(reference: object) -> Work:
+    """In a Ray worker, fetch the function once, and adopt the environment of its sender."""
     import ray
 
     environment, work = ray.get(reference)
@@ -149,7 +155,7 @@ def _received(reference: Any) -> Work:
 def on_ray(
     work: Work, shards: list[Any], chunks_of: Callable[[Any], Iterable[list[Any]]], address: str
 ) -> Generator[list[Any], None, None]:
-    """Nodes read the shards, too. Ray does again whatever a lost worker had not finished."""
+    """Yield each chunk's results. Ray's nodes also run `chunks_of`, and retry any lost work."""
     if not shards:
         return
     ray = _connect(address)
@@ -169,7 +175,7 @@ def on_ray(
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # see pyproject.toml
     items = [{"item": pickle.dumps(shard)} for shard in shards]
     dataset = ray.data.from_items(items, override_num_blocks=min(len(items), 10_000))
-    # Stages with equal resources would be joined, and a file would then have one core.
+    # Ray would fuse two stages with equal resources, and each file would then get only one core.
     dataset = dataset.map_batches(read, batch_size=1, num_cpus=0.5, max_retries=_RAY_RETRIES)
     try:
         for row in dataset.map(do, num_cpus=1, max_retries=_RAY_RETRIES).iter_rows():

@@ -1,0 +1,157 @@
+"""Each command passes its parsed arguments to a function in `tools/` or `hub/`, and prints.
+
+Each returns the exit status. `exec` is not here, because this module imports torch.
+"""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import TextIO
+
+import torch
+import transformers
+from tqdm import tqdm
+
+from .. import __version__
+from ..bundle.packing import PACKAGE, platforms_in
+from ..hub import exporting
+from ..hub.checkpoints import Checkpoint
+from ..lengths.layouts import DatasetLayout
+from ..lengths.result_file import summary
+from ..report.messages import printable
+from ..sources.search import FileSearch
+from ..tools.run import ResultWriter
+from ..tools.scan import scan_datasets
+from ..tools.show import save_token_grid
+from ..tools.verify import DELIBERATE, DIFFERENT, FAILED, SAME, Verifier, find_inputs
+
+
+def _say(*lines: object, file: TextIO | None = None) -> None:
+    """Print above any progress bar, and escape the control characters that a file name may hold."""
+    for line in lines:
+        tqdm.write(printable(line), file=file)
+
+
+def _complain(*lines: object) -> None:
+    _say(*lines, file=sys.stderr)
+
+
+def _checkpoint(args: Namespace, default: str = "qwen3-vl", pillow: bool = False) -> Checkpoint:
+    return Checkpoint(
+        args.model or args.preset or default,
+        args.revision,
+        min_pixels=args.min_pixels,
+        max_pixels=args.max_pixels,
+        library="pillow" if pillow else "torch",
+    )
+
+
+def _layout(args: Namespace) -> DatasetLayout:
+    if args.media_root and not args.media_root.is_dir():
+        raise FileNotFoundError(f"--media-root {args.media_root} is not a folder")
+    named = {
+        "messages": args.messages_column,
+        "image": args.images_column,
+        "video": args.videos_column,
+    }
+    columns = {what: name for what, name in named.items() if name}
+    return DatasetLayout(Path.cwd(), columns, args.media_root, args.fetch_urls)
+
+
+def verify(args: Namespace) -> int:
+    search, layout = FileSearch(), _layout(args)
+    files, shards = find_inputs(args.paths, search)
+    _complain(*filter(None, map(layout.check, shards)))
+    checkpoint = _checkpoint(args, "qwen3-vl" if args.paths else "alpamayo", args.pillow)
+    _say(
+        f"Settings of {checkpoint.name}; transformers {transformers.__version__}, "
+        f"torch {torch.__version__}, {torch.get_num_threads()} thread(s)",
+        *search.unreadable,
+    )
+    verifier = Verifier(checkpoint, _say)
+    if not args.paths:
+        return int(not verifier.check_generated_batch())
+    counts = verifier.check_all(files, shards, layout, args.limit)
+    _say(*search.remarks(), *verifier.summary())
+    if counts[DELIBERATE]:
+        _say("Set HF_FASTPATCH_STRICT=1 to get upstream's result where it misreads a file.")
+    others = [f"{count} {verdict}" for verdict, count in counts.items() if verdict != SAME]
+    _say("; ".join([f"{counts[SAME]} of {counts.total()} identical", *others]))
+    return int(bool(counts[DIFFERENT] or counts[FAILED] or search.unreadable))
+
+
+def scan(args: Namespace) -> int:
+    search = scan_datasets(
+        args.paths,
+        args.output,
+        args.model,
+        _layout(args),
+        revision=args.revision,
+        min_pixels=args.min_pixels,
+        max_pixels=args.max_pixels,
+        template_kwargs=args.kwargs,
+        decode=args.decode,
+        processes=args.workers,
+        ray_address=args.ray,
+        overwrite=args.overwrite,
+        warn=_complain,
+    )
+    lines, failures = summary(args.output, args.max_length)
+    _say(*search.remarks(), *lines)
+    return int(bool(failures or search.unreadable))
+
+
+def run(args: Namespace) -> int:
+    search = FileSearch(args.output)
+    files = search.files(args.paths)
+    writer = ResultWriter(_checkpoint(args), args.output, args.dtype, args.overwrite)
+    _complain(*search.unreadable)
+    counts = writer.write_all(files, args.ray, _complain)
+    remaining = writer.conflicting_results() if args.overwrite else []
+    rest = {
+        "already there": counts["kept"],
+        "failed": counts["failed"],
+        "folder(s) could not be read": len(search.unreadable),
+        "result(s) of other settings remain": len(remaining),
+    }
+    others = [f"{count} {what}" for what, count in rest.items() if count]
+    written = f"Wrote {counts['written']} of {len(files)} to {args.output}"
+    _say(*search.remarks(), "; ".join([written, *others]))
+    return int(bool(counts["failed"] or search.unreadable))
+
+
+def show(args: Namespace) -> int:
+    records, output = save_token_grid(
+        _checkpoint(args).image, args.image, args.output, args.overwrite
+    )
+    _say(*repr(records).splitlines())
+    _say(f"{records[0].tokens} tokens; their grid and order are drawn in {output}")
+    return 0
+
+
+def export(args: Namespace) -> int:
+    named = [name for name in (args.model, args.preset, args.source, args.dest) if name]
+    if len(named) != (1 if args.in_place else 2):
+        raise ValueError(
+            "give exactly one of SOURCE, --model and --preset, and then DEST or --in-place"
+        )
+    dest = exporting.export(
+        named[0],
+        None if args.in_place else named[1],
+        args.push,
+        in_place=args.in_place,
+        revision=args.revision,
+        private=not args.public,
+        min_pixels=args.min_pixels,
+        max_pixels=args.max_pixels,
+        source_only=args.source_only,
+        wheels=args.wheel,
+    )
+    _say(f"Exported to {dest}" + (f", and pushed to {args.push}" if args.push else ""))
+    if platforms := platforms_in({PACKAGE: (dest / PACKAGE).read_bytes()}):
+        _say(
+            f"It holds compiled code, for {', '.join(platforms)}. To compare that, build "
+            f"hf_fastpatch {__version__} from its source with the same compiler, and export again: "
+            f"{PACKAGE} comes out the same. --source-only leaves the compiled code out."
+        )
+    return 0

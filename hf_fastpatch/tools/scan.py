@@ -1,0 +1,210 @@
+"""`hf-fastpatch scan`: counts the tokens of every sample of a dataset, in worker processes."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain
+from pathlib import Path
+
+from tqdm import tqdm
+from transformers import ProcessorMixin
+
+from ..attach.switching import enable
+from ..hub.checkpoints import load_full_processor, settings_of
+from ..lengths.counting import ids_of
+from ..lengths.layouts import DatasetLayout, JsonObject
+from ..lengths.readers import import_optional, is_data_file, row_count
+from ..lengths.result_file import FORMAT, Journal, SampleLength, metadata_in, open_journal
+from ..lengths.shards import Sample, Shard, shards_of
+from ..processors.full import parts_of
+from ..processors.inputs.images import loader_for
+from ..processors.overrides import state_of
+from ..report.switches import is_strict
+from ..sources.images.files import open_image
+from ..sources.search import FileSearch
+from . import Printer, describe_error, workers
+from .results import made_by
+
+_SAMPLES_PER_CHUNK, _BYTES_PER_CHUNK = 64, 16 << 20
+_REMARKS_SHOWN = 5
+
+
+def _as_utf8(value: object) -> str:
+    """Arrow stores only valid UTF-8, which a file's name need not be."""
+    return str(value).encode(errors="backslashreplace").decode()
+
+
+def _failed(sample: Sample, error: str = "it crashed the process that read it") -> SampleLength:
+    return SampleLength(_as_utf8(sample.file), sample.row, None, None, _as_utf8(error))
+
+
+@dataclass
+class SampleCounter:
+    """What a worker calls with each chunk of samples, whether on this machine or on Ray."""
+
+    processor: ProcessorMixin
+    layout: DatasetLayout
+    template_kwargs: JsonObject
+    decode: bool
+
+    @cached_property
+    def _vision_ids(self) -> set[int]:
+        # The tokenizer is asked first, because the id on Gemma 3's processor starts an image.
+        owners = self.processor.tokenizer, self.processor
+        found = (
+            next(
+                (i for o in owners if (i := getattr(o, f"{kind}_token_id", None)) is not None), None
+            )
+            for kind in ("image", "video")
+        )
+        return {number for number in found if number is not None}
+
+    def _open_images(self, messages: list[JsonObject]) -> None:
+        """Turn bytes into images for a processor that is not fused, since it does not take them."""
+        cls: type = type(self.processor.image_processor)
+        for part in (part for message in messages for part in message["content"]):
+            if isinstance(part.get("image"), bytes) and not state_of(cls):
+                part["image"] = open_image(part["image"], loader_for(cls))
+
+    def _length(self, sample: Sample) -> SampleLength:
+        try:
+            messages, kwargs = self.layout.conversation(sample)
+            self._open_images(messages)
+            ids = ids_of(self.processor, messages, self.template_kwargs | kwargs, self.decode)
+        except Exception as error:  # one bad sample must not stop the others
+            return _failed(sample, describe_error(error))
+        vision_tokens = sum(map(ids.count, self._vision_ids))
+        return SampleLength(_as_utf8(sample.file), sample.row, len(ids), vision_tokens, None)
+
+    def __call__(self, samples: list[Sample]) -> list[SampleLength]:
+        enable()  # this runs only in worker processes, so it need not be undone
+        return list(map(self._length, samples))
+
+    def settings(self) -> JsonObject:
+        """All that the counts depend on, apart from the data and the libraries' versions."""
+        processor, layout = self.processor, self.layout
+        text = processor.chat_template, sorted(processor.tokenizer.get_vocab().items())
+        return {
+            "decode": self.decode,
+            "kwargs": self.template_kwargs,
+            "processors": [settings_of(each) for each in parts_of(processor) if each is not None],
+            "template_and_vocabulary": hashlib.sha256(json.dumps(text).encode()).hexdigest(),
+            "columns": layout.named_columns,
+            "media_root": layout.media_root and str(layout.media_root),
+            "fetch_urls": layout.fetch_urls,
+            "strict": is_strict(),
+        }
+
+
+def _size_of(value: object) -> int:
+    """Roughly how many bytes of text and media a row holds."""
+    if isinstance(value, (dict, list, tuple)):
+        return sum(map(_size_of, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, (bytes, str)) else 0
+
+
+def _chunks(base: Path, shard: Shard) -> Iterator[list[Sample]]:
+    chunk, size = [], 0
+    for sample in shard.samples(base):
+        chunk.append(sample)
+        size += _size_of(sample.content)
+        if len(chunk) == _SAMPLES_PER_CHUNK or size > _BYTES_PER_CHUNK:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _survey(
+    shards: Iterator[Shard], layout: DatasetLayout, warn: Printer
+) -> tuple[str, int | None]:
+    """Check each file's layout before any work starts.
+
+    Returns a digest of the files' names, sizes and times, and the number of samples if it is known.
+    """
+    digest, total, is_known, remarks = hashlib.sha256(), 0, True, list[str]()
+    for shard in shards:
+        count: int | None = len(shard.paths)
+        if is_data_file(shard.paths[0]):
+            remarks += filter(None, [layout.check(shard)])
+            count = row_count(shard.paths[0])
+        total, is_known = total + (count or 0), is_known and count is not None
+        for path in shard.paths:
+            state = os.stat(path) if os.path.exists(path) else os.lstat(path)
+            digest.update(os.fsencode(f"{path}\0{state.st_size}\0{state.st_mtime_ns}\0"))
+    warn(*remarks[:_REMARKS_SHOWN])
+    return digest.hexdigest(), total if is_known else None
+
+
+def _remaining(shards: Iterator[Shard], journal: Journal) -> tuple[Iterator[Shard], int]:
+    """The shards from the first sample that the journal lacks, and how many samples it has."""
+    done, last = 0, None
+    for batch in journal.saved_batches():
+        done, last = done + len(batch), batch.slice(len(batch) - 1).to_pylist()[0]
+    if last is None:
+        return shards, 0
+    for shard in shards:
+        if last["file"] in (names := [_as_utf8(path) for path in shard.paths]):
+            rest = shard._replace(start=names.index(last["file"]) + last["row"] + 1)
+            return chain([rest], shards), done
+    raise FileNotFoundError(f"{last['file']} has gone; run the command again")
+
+
+def scan_datasets(
+    paths: Sequence[Path],
+    output: Path,
+    model: str,
+    layout: DatasetLayout,
+    *,
+    revision: str | None,
+    min_pixels: int | None,
+    max_pixels: int | None,
+    template_kwargs: JsonObject,
+    decode: bool,
+    processes: int | None,
+    ray_address: str | None,
+    overwrite: bool,
+    warn: Printer,
+) -> FileSearch:
+    """Write each sample's length to `output`, or resume doing so after an interrupt.
+
+    It runs on Ray unless `ray_address` is None. The result tells which files were left out.
+    """
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # each core has a process already
+    import_optional("pyarrow")  # if it is missing, say so before the work and not after it
+    earlier, search = metadata_in(output), FileSearch()
+    if os.path.lexists(output) and not earlier:
+        raise FileExistsError(f"{output} exists, and is not a result of scan; name another output")
+    source, total = _survey(shards_of(paths, search), layout, warn)
+    warn(*search.unreadable)
+    processor = load_full_processor(model, revision, min_pixels, max_pixels)
+    counter = SampleCounter(processor, layout, template_kwargs, decode)
+    settings = json.dumps({"model": model, "revision": revision, **counter.settings()})
+    metadata = {"format": FORMAT, "source": source, "settings": settings, "made_by": made_by()}
+    if earlier and not overwrite:
+        if earlier != metadata:
+            raise FileExistsError(
+                f"{output} is of other data, settings or versions; pass --overwrite to replace it"
+            )
+        warn(f"{output} is complete. If media files have changed since, pass --overwrite.")
+        return search
+
+    with open_journal(output, metadata) as journal:
+        shards, done = _remaining(shards_of(paths, FileSearch()), journal)
+        chunks_of = partial(_chunks, layout.base)
+        if ray_address is None:
+            chunks = chain.from_iterable(map(chunks_of, shards))
+            rows = workers.on_this_machine(counter, chunks, processes or workers.cores(), _failed)
+        else:
+            rows = workers.on_ray(counter, list(shards), chunks_of, ray_address)
+        if done:
+            warn(f"Resuming after {done:,} samples")
+        with closing(rows), tqdm(total=total, initial=done, unit=" samples", disable=None) as bar:
+            for lengths in rows:
+                journal.add(lengths)
+                bar.update(len(lengths))
+    return search
