@@ -22,7 +22,7 @@ if not torch.cuda.is_available():
 from support import tiny_models
 
 import hf_fastpatch
-from hf_fastpatch.engines.native import core, sharing
+from hf_fastpatch.engines.native import core
 from hf_fastpatch.engines.native import engine as native
 from hf_fastpatch.report import messages as once
 
@@ -60,7 +60,7 @@ def engine(request, monkeypatch):
 def threads(request, monkeypatch, clean_slate):
     torch.set_num_threads(request.param)
     if request.param > 1:  # small inputs then take the paths of large ones
-        monkeypatch.setattr(sharing, "_BYTES_PER_THREAD", 1)
+        monkeypatch.setattr(native, "_BYTES_PER_THREAD", 1)
         monkeypatch.setattr(native, "_STREAMING_BYTES", 0)
     return request.param
 

@@ -1,5 +1,6 @@
 """Everything that we patch in other libraries. The manual's table is made from this one."""
 
+from ..integrations.qwen_vl_utils.threads import install_executor
 from ..integrations.vllm.connector import register_connector
 from ..processors.families import FAMILIES
 from .children import propagate_to_children
@@ -98,14 +99,15 @@ PATCHES = (
     _row(_FULL, "ProcessorMixin.apply_chat_template", "processors.full:apply_chat_template", "Takes messages from OpenAI's API, Arrow and pandas"),
     Patch(PROCESSORS, "transformers.models.auto.image_processing_auto", ("AutoImageProcessor",), register_our_names, "Loads a config that names `FastPatchImageProcessor`"),
 
+    Patch(PROCESSORS, "qwen_vl_utils.vision_process", ("ThreadPoolExecutor",), install_executor, "Fetches a video's frames in the caller's context", True),
     _of_qwen_vl_utils("fetch_image", "fetch_image", "Reads and resizes with our code"),
     _of_qwen_vl_utils("fetch_video", "fetch_video", "Streams frames into our kernel"),
     _of_qwen_vl_utils("process_vision_info", "vision_info", "Fetches images in parallel"),
     Patch(PILLOW, "PIL.Image", ("Image.resize",), "integrations.pillow:resize", "Resizes with our kernel"),
-    Patch(PILLOW, "PIL.PngImagePlugin", ("PngImageFile.load_prepare",), "integrations.pillow_png:load_prepare", "Decodes a plain PNG with the faster decoder"),
+    Patch(PILLOW, "PIL.PngImagePlugin", ("PngImageFile.load_prepare",), "integrations.pillow:load_prepare", "Decodes a plain PNG with the faster decoder"),
 
     Patch(VLLM, "vllm.multimodal.media", ("MEDIA_CONNECTOR_REGISTRY",), register_connector, "Loads a picture without copies, and decodes a known one only if its pixels are wanted"),
-    Patch(VLLM, "vllm.multimodal.parse", ("normalize_image",), "integrations.vllm.pictures:normalize_image", "Does not copy a picture that we loaded"),
+    Patch(VLLM, "vllm.multimodal.parse", ("normalize_image",), "integrations.vllm.loading:normalize_image", "Does not copy a picture that we loaded"),
     Patch(VLLM, "vllm.multimodal.processing.context", ("InputProcessingContext.call_hf_processor",), "integrations.vllm.calling:call_processor", "Borrows one pooled tokenizer for the whole call, and keeps `output_dtype` from widening uint8"),
 
     # datasets starts its workers with the second.

@@ -1,1 +1,1 @@
-"""The engines, each of which writes a plan into one output tensor."""
+"""The engines, each of which computes a plan's output into one tensor."""

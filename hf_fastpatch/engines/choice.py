@@ -1,14 +1,16 @@
 """Picks the fastest engine that gives upstream's bits for a plan."""
 
 import os
-from collections import Counter
-from functools import cache, lru_cache
+from collections.abc import Iterator
+from functools import cache, partial
 from importlib import import_module
+from itertools import count
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 
+from ..common.caching import Cache
 from ..common.probes import first_use
 from ..plan.plans import CPU, Layout, Plan
 from ..plan.taps import RADIUS
@@ -17,24 +19,29 @@ from .engine import Arithmetic, Engine, Forced, forced
 from .native import core
 from .native.engine import NativeEngine
 from .native.variants import candidates
+from .outputs import ELEMENTS
 from .portable import PortableEngine
 from .selfcheck import SMALL_LAYOUT, passes
-from .values import ELEMENTS
 
 _KERNEL_INPUTS = (torch.uint8, torch.float32)
 _LARGEST_LAYOUT_FACTOR = 1024
 _OLDEST_FOR_CPU_EXACT = 8, 0  # the integer resize does not compile for an older GPU
 _FORCED_PORTABLE = "HF_FASTPATCH_ENGINE=portable"
-_provisional_calls: Counter[tuple[Arithmetic, Forced, Layout | None]] = Counter()
 
 
 class Choice(NamedTuple):
+    """The engine that is to run a plan."""
+
     engine: Engine
     name: str
     isa: str | None = None
     reason: str | None = None  # why a faster engine was passed over
     on_cpu: bool = False  # computes on the CPU, then moves the result to the plan's device
-    provisional: bool = False  # the self-check met an error, which may pass
+    provisional: bool = False  # the self-check raised an error, so it will be tried again
+
+
+choices: Cache[Choice] = Cache(512)
+_call_counters: Cache[Iterator[int]] = Cache(512)
 
 
 def _portable(reason: str | None) -> Choice:
@@ -57,7 +64,7 @@ def _failed_self_check(name: str, how: str) -> Choice:
     return _portable(reason)
 
 
-def _beyond_kernels(arithmetic: Arithmetic) -> str | None:
+def _why_no_kernel(arithmetic: Arithmetic) -> str | None:
     if arithmetic.input_dtype not in _KERNEL_INPUTS:
         return f"the kernels read uint8 and float32, not {arithmetic.input_dtype}"
     if arithmetic.output_dtype not in ELEMENTS:
@@ -71,14 +78,14 @@ def _choose_on_cpu(arithmetic: Arithmetic, wanted: Forced, layout: Layout | None
     isa = core.instruction_set(wanted)
     if isa is None:
         return _portable(_FORCED_PORTABLE if wanted.engine == "portable" else core.MISSING)
-    if beyond := _beyond_kernels(arithmetic):
-        return _portable(beyond)
+    if reason := _why_no_kernel(arithmetic):
+        return _portable(reason)
     ops, checked = arithmetic.ops, layout if layout and layout.planar else SMALL_LAYOUT
     for variant in candidates(ops.library, ops.filter, arithmetic.input_dtype == torch.float32):
         engine = NativeEngine(isa, variant)
         if passes(engine, arithmetic, checked):
-            unfused = "torch resizes, because the kernel lacks this build's float arithmetic"
-            return Choice(engine, "native", isa, unfused if variant.torch_resizes else None)
+            reason = "torch resizes, because the kernel lacks this build's float arithmetic"
+            return Choice(engine, "native", isa, reason if variant.torch_resizes else None)
     return _failed_self_check("native", f"against this build of {ops.library}")
 
 
@@ -97,8 +104,8 @@ def _choose_on_gpu(arithmetic: Arithmetic, wanted: Forced, layout: Layout | None
     # The kernel finds its pixels by their addresses, which the interpreter reads on the host.
     if triton.INTERPRETED and arithmetic.device != CPU:
         return _portable("Triton's interpreter (TRITON_INTERPRET) cannot read a GPU's memory")
-    if beyond := _beyond_kernels(arithmetic):
-        return _portable(beyond)
+    if reason := _why_no_kernel(arithmetic):
+        return _portable(reason)
     if layout is None:
         return _portable("the Triton engine lacks this model's patch layout")
     if layout.planar:
@@ -124,11 +131,7 @@ def _choose_on_gpu(arithmetic: Arithmetic, wanted: Forced, layout: Layout | None
     return _failed_self_check("Triton", "against this build of torch")
 
 
-@lru_cache(maxsize=256)
-def _choose(
-    arithmetic: Arithmetic, wanted: Forced, layout: Layout | None, attempt: int = 0
-) -> Choice:
-    """Each `attempt` is remembered apart from the others."""
+def _choose(arithmetic: Arithmetic, wanted: Forced, layout: Layout | None) -> Choice:
     interpreted = wanted.engine == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if arithmetic.device == CPU and not interpreted:
         return _choose_on_cpu(arithmetic, wanted, layout)
@@ -139,19 +142,20 @@ def _choose(
     return on_host._replace(reason=choice.reason, on_cpu=True, provisional=choice.provisional)
 
 
-def _choose_with_retries(arithmetic: Arithmetic, layout: Layout | None) -> Choice:
+def _cached_choice(arithmetic: Arithmetic, layout: Layout | None) -> Choice:
     """`layout` is None for patches that have channels last, a larger canvas or spare rows."""
     wanted = forced()
     if arithmetic.device == CPU and wanted.engine != "triton" and layout and not layout.planar:
         layout = None  # one check of the native engine serves all patches
     key = arithmetic, wanted, layout
-    choice = _choose(*key)
-    if choice.provisional:
-        # Checks again at calls 2, 3, 5, 9 and so on: soon for a passing error, seldom for another.
-        if calls := _provisional_calls[key]:
-            choice = _choose(*key, calls.bit_length())
-        _provisional_calls[key] += choice.provisional
-    return choice
+
+    def latest_attempt() -> Choice:
+        # A provisional choice is made again at calls 2, 3, 5, 9 and so on. So a brief error,
+        # such as a lack of memory, is soon overcome, and a lasting one costs little.
+        attempt = next(_call_counters.get(key, count)).bit_length()
+        return choices.get((key, attempt), partial(_choose, *key))
+
+    return choices.get(key, latest_attempt, keep=lambda choice: not choice.provisional)
 
 
 def choose(plan: Plan) -> Choice:
@@ -165,5 +169,5 @@ def choose(plan: Plan) -> Choice:
         dtypes = plan.input_dtype, plan.output_dtype
         arithmetic = Arithmetic(plan.ops, *dtypes, plan.device, plan.cpu_exact, plan.resizes)
         unusual = (padded or layout.channels_last) and not layout.planar
-        return _choose_with_retries(arithmetic, None if unusual else layout)
+        return _cached_choice(arithmetic, None if unusual else layout)
     return _portable(reason)._replace(on_cpu=plan.cpu_exact and plan.device != CPU)

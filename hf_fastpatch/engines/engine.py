@@ -1,4 +1,4 @@
-"""What an engine is, and what its fitness for a plan depends on."""
+"""The interface of an engine, and the environment variables that force the choice of one."""
 
 import os
 from functools import cache
@@ -19,7 +19,7 @@ class Engine(Protocol):
 
 
 class Arithmetic(NamedTuple):
-    """All that a plan's values depend on, apart from its pixels and sizes."""
+    """Everything that decides a plan's output values, apart from its pixels and sizes."""
 
     ops: "ReferenceOps"
     input_dtype: "torch.dtype"
@@ -30,12 +30,15 @@ class Arithmetic(NamedTuple):
 
 
 class Forced(NamedTuple):
+    """The values of HF_FASTPATCH_ENGINE and HF_FASTPATCH_ISA (the instruction set)."""
+
     engine: str | None
     isa: str | None
 
 
 def _require_core(isa: str | None) -> None:
-    core = import_module(".native.core", __package__)
+    from .native import core
+
     if core.MISSING:
         setting = f"HF_FASTPATCH_ISA={isa}" if isa else "HF_FASTPATCH_ENGINE=native"
         raise ValueError(f"{setting}, but {core.MISSING}")
@@ -67,6 +70,6 @@ def _available(engine: str | None, isa: str | None) -> Forced:
 
 
 def forced() -> Forced:
-    """What the environment asks for. It is a ValueError if this installation lacks any of it."""
+    """What the environment asks for. Raises ValueError if this installation lacks any of it."""
     get = os.environ.get
     return _available(get("HF_FASTPATCH_ENGINE") or None, get("HF_FASTPATCH_ISA") or None)

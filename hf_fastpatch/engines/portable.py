@@ -1,8 +1,7 @@
-"""The portable engine: torch operations only, and so exact by construction on any device."""
+"""The portable engine. It runs upstream's own resize and normalisation, on any device."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from .threads import parallel_map
 _CACHE_BYTES = 1 << 19
 
 
-def as_tensor(picture: Any, device: torch.device) -> torch.Tensor:
+def as_tensor(picture: Pixels, device: torch.device) -> torch.Tensor:
     """A channels-first tensor of an RGB Pillow image, or of a channels-first array.
 
     On the CPU a Pillow image keeps its unused fourth channel: that layout is the cheapest to copy
@@ -25,10 +24,10 @@ def as_tensor(picture: Any, device: torch.device) -> torch.Tensor:
     if isinstance(picture, Image.Image):
         width, height = picture.size
         pixels = np.empty((height, width * 4), np.uint8)
-        step = max(1, _CACHE_BYTES // (8 * width))
-        for top in range(0, height, step):
-            strip = picture.crop((0, top, width, min(top + step, height))).tobytes("raw", "RGBX")
-            pixels[top : top + step] = np.frombuffer(strip, np.uint8).reshape(-1, width * 4)
+        chunk = max(1, _CACHE_BYTES // (8 * width))
+        for top in range(0, height, chunk):
+            strip = picture.crop((0, top, width, min(top + chunk, height))).tobytes("raw", "RGBX")
+            pixels[top : top + chunk] = np.frombuffer(strip, np.uint8).reshape(-1, width * 4)
         tensor = torch.from_numpy(pixels).to(device).view(height, width, 4).permute(2, 0, 1)
         return tensor if device.type == "cpu" else tensor[:3]
     if isinstance(picture, np.ndarray):
@@ -53,7 +52,7 @@ def write_patches(
     _, height, width = frames[0].shape
     block, area = patch * merge, patch * patch
     bands = height // block
-    step = max(1, _CACHE_BYTES // (12 * block * width)) if out.device.type == "cpu" else bands
+    chunk = max(1, _CACHE_BYTES // (12 * block * width)) if out.device.type == "cpu" else bands
     if channels_last:
         slots = out.view(bands, merge * width // patch, -1, area, 3).permute(0, 1, 4, 2, 3)
     else:
@@ -62,9 +61,9 @@ def write_patches(
         squares = frame.unflatten(2, (-1, merge, patch)).unflatten(1, (bands, merge, patch))
         in_order = squares.permute(0, 1, 4, 2, 5, 3, 6)
         repeats = slice(index, index + 1 if index + 1 < len(frames) else None)
-        for first in range(0, bands, step):
-            target = slots[first : first + step, :, :, repeats]
-            values = normalize(in_order[:, first : first + step].reshape(3, -1, area))
+        for first in range(0, bands, chunk):
+            target = slots[first : first + chunk, :, :, repeats]
+            values = normalize(in_order[:, first : first + chunk].reshape(3, -1, area))
             target.copy_(values.reshape(3, len(target), -1, 1, area).permute(1, 2, 0, 3, 4))
 
 
@@ -73,9 +72,9 @@ def write_planes(
 ) -> None:
     """Write a resized RGB frame to the top left of three planes, and zeros to the rest."""
     _, height, width = frame.shape
-    step = max(1, _CACHE_BYTES // (12 * width)) if out.device.type == "cpu" else height
-    for top in range(0, height, step):
-        rows = slice(top, min(top + step, height))
+    chunk = max(1, _CACHE_BYTES // (12 * width)) if out.device.type == "cpu" else height
+    for top in range(0, height, chunk):
+        rows = slice(top, min(top + chunk, height))
         out[:, rows, :width] = normalize(frame[:, rows].contiguous())
     out[:, :height, width:] = 0
     out[:, height:] = 0
@@ -85,7 +84,7 @@ def loaded_slabs(slabs: Sequence[Slab]) -> Iterator[tuple[Slab, list[Pixels]]]:
     """Each slab with its pictures. Image files are decoded in parallel, one slab to a thread."""
     firsts = [slab.frames[0] for slab in slabs]
     parallel = any(f.slow_to_load for f in firsts) and not any(f.in_order for f in firsts)
-    # Another thread would divide a GPU's pixels on its own stream, and not on the caller's.
+    # Loading may scale pixels on a GPU. Another thread would not use the caller's CUDA stream.
     parallel = parallel and all(f.device == CPU for slab in slabs for f in slab.frames)
     threads = torch.get_num_threads() if parallel else 1
     for first in range(0, len(slabs), threads):
@@ -94,7 +93,7 @@ def loaded_slabs(slabs: Sequence[Slab]) -> Iterator[tuple[Slab, list[Pixels]]]:
         yield from zip(window, loaded, strict=True)
 
 
-def _on_canvas(resized: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+def _padded_to_canvas(resized: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     (height, width), (bottom, right) = geometry.resized, geometry.canvas
     if (height, width) == (bottom, right):
         return resized
@@ -112,6 +111,6 @@ class PortableEngine:
                 kept = next(resized)[:, down.start : down.stop, across.start : across.stop]
                 write_planes(kept, ops.normalize, out[rows].view(3, *geometry.canvas))
             else:
-                frames = [_on_canvas(frame, geometry) for frame in resized]
+                frames = [_padded_to_canvas(frame, geometry) for frame in resized]
                 patch, merge, channels_last = layout.patch, layout.merge, layout.channels_last
                 write_patches(frames, ops.normalize, patch, merge, out[rows], channels_last)

@@ -1,4 +1,4 @@
-"""Running a plan."""
+"""Runs a plan on the engine that was chosen for it."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ def _clear_spare_rows(plan: Plan, out: torch.Tensor) -> None:
 
 
 def _wait_for_inputs(plan: Plan) -> None:
-    """Other threads may copy a GPU's pixels to the host, and lack the caller's stream."""
+    """Wait for the caller's CUDA streams, as our threads read the inputs on other streams."""
     for device in {frame.device for clip in plan.clips for frame in clip.frames}:
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()

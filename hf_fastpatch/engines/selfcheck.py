@@ -1,29 +1,28 @@
-"""Before its first use, a kernel must reproduce upstream's own steps on a tiny input."""
+"""The self-check: before its first use, an engine must match upstream on a tiny input."""
 
 import numpy as np
 import torch
 
 from ..common.equality import identical
-from ..common.probes import first_use
+from ..common.probes import run_isolated
 from ..plan.pictures import Size, Stored, size_of
 from ..plan.plans import CPU, Clip, Frame, Geometry, Layout, Plan, Window
 from ..sources.arrays import array_frame
 from .engine import Arithmetic, Engine
-from .native.variants import TELLING_PILLOW_SIZES, TELLING_SIZES
+from .native.variants import PILLOW_PROBE_SIZES, PROBE_SIZES
 from .portable import PortableEngine
-from .threads import checking
 
 SMALL_LAYOUT = Layout(2, 2, 1)
 
 
 def _in_whole_blocks(size: Size, resized: Size, block: int) -> tuple[Size, Size]:
-    """Both grow alike, so that each axis still shrinks or stretches."""
+    """Round `resized` up to whole blocks, and enlarge `size` in proportion."""
     height, width = (-(-side // block) * block for side in resized)
     return (size[0] * height // resized[0], size[1] * width // resized[1]), (height, width)
 
 
 def _geometry(resized: Size, layout: Layout) -> Geometry:
-    """Planes are cropped and padded. They keep most, so as to tell variants apart."""
+    """Planes are cropped and padded, but keep enough pixels to tell the variants apart."""
     if not layout.planar:
         return Geometry(resized, resized)
     height, width = resized
@@ -36,11 +35,11 @@ def _scaled(stored: Stored, geometry: Geometry, device: torch.device) -> Clip:
 
 
 def _tiny_plan(arithmetic: Arithmetic, layout: Layout, device: torch.device) -> Plan:
-    """The same pictures, whichever `device` is to compute them."""
+    """A plan of fixed random pictures, which are the same for every `device`."""
     ops, input_dtype, output_dtype, _, cpu_exact, resizes = arithmetic
     sizes: list[tuple[Size, Size]] = [((16, 16), (16, 16))]
     if resizes:
-        sizes += TELLING_PILLOW_SIZES if ops.library == "pillow" else TELLING_SIZES
+        sizes += PILLOW_PROBE_SIZES if ops.library == "pillow" else PROBE_SIZES
     if resizes and arithmetic.device.type == "cuda":
         sizes.append(((70, 67), (36, 68)))  # several of the GPU kernel's tiles each way
     random = np.random.default_rng(0)
@@ -73,12 +72,18 @@ def _written(
 
 
 def passes(engine: Engine, arithmetic: Arithmetic, layout: Layout = SMALL_LAYOUT) -> bool:
-    """An engine that compiles a kernel for each layout has to be given the call's own."""
+    """Whether `engine` writes the same bits as the portable engine, which runs upstream's code.
+
+    An engine that compiles a kernel for each layout must be checked with the call's own layout.
+    """
     # Rounding to a 16-bit type would hide most of the differences that matter.
     widened = arithmetic._replace(output_dtype=torch.float32)
     if arithmetic.output_dtype.itemsize == 2 and not passes(engine, widened, layout):
         return False
-    with first_use, checking():
-        actual = _written(engine, arithmetic, layout, arithmetic.device)
-        home = CPU if arithmetic.cpu_exact else arithmetic.device
-        return identical(actual, _written(PortableEngine(), arithmetic, layout, home))
+    home = CPU if arithmetic.cpu_exact else arithmetic.device
+    return run_isolated(
+        lambda: identical(
+            _written(engine, arithmetic, layout, arithmetic.device),
+            _written(PortableEngine(), arithmetic, layout, home),
+        )
+    )

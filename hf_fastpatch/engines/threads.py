@@ -1,4 +1,4 @@
-"""Sleeping helper threads that survive a fork, unlike OpenMP's."""
+"""A pool of helper threads. Unlike OpenMP's, it still works in a forked child."""
 
 import os
 import threading
@@ -13,7 +13,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class _Batch:
+class _TaskList:
+    """The items of one `parallel_map`, which the caller and the helpers take one by one."""
+
     def __init__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> None:
         self.pending = [(index, function, item) for index, item in enumerate(items)][::-1]
         self.results: dict[int, Any] = {}
@@ -54,21 +56,21 @@ class _Batch:
 class _Helpers:
     def __init__(self, forked: bool = False) -> None:
         self.forked = forked
-        self.invitations: SimpleQueue[_Batch] = SimpleQueue()
-        self.growing = threading.Lock()
+        self.requests: SimpleQueue[_TaskList] = SimpleQueue()
+        self.starting = threading.Lock()
         self.count = 0
 
-    def invite(self, batch: _Batch, wanted: int) -> None:
-        with self.growing:
+    def request_help(self, tasks: _TaskList, wanted: int) -> None:
+        with self.starting:
             while self.count < wanted:
                 threading.Thread(target=self.serve, name="hf_fastpatch", daemon=True).start()
                 self.count += 1
         for _ in range(wanted):
-            self.invitations.put(batch)
+            self.requests.put(tasks)
 
     def serve(self) -> None:
         while True:
-            self.invitations.get().help()
+            self.requests.get().help()
 
 
 _helpers = _Helpers()
@@ -91,21 +93,21 @@ def checking() -> Iterator[None]:
 def parallel_map(
     function: Callable[[Item], Result], items: Sequence[Item], threads: int
 ) -> list[Result]:
-    """Map on at most `threads` threads. The caller is one, so busy cores delay nothing."""
+    """Map on at most `threads` threads. The caller works too, so it needs no helper to start."""
     wanted = min(threads, len(items)) - 1
     if wanted < 1:
         return [function(item) for item in items]
-    batch = _Batch(function, items)
+    tasks = _TaskList(function, items)
     try:
-        _helpers.invite(batch, wanted)
-        batch.work()
-        batch.close()
-        if batch.errors:
-            raise batch.errors[min(batch.errors)]
+        _helpers.request_help(tasks, wanted)
+        tasks.work()
+        tasks.close()
+        if tasks.errors:
+            raise tasks.errors[min(tasks.errors)]
     except BaseException:
-        batch.close()
-        # An error's traceback holds the batch, and that cycle would keep the call's buffers alive.
-        batch.errors.clear()
-        batch.results.clear()
+        tasks.close()
+        # An error's traceback refers to `tasks`. That cycle would keep the call's buffers alive.
+        tasks.errors.clear()
+        tasks.results.clear()
         raise
-    return [batch.results.pop(index) for index in range(len(items))]
+    return [tasks.results.pop(index) for index in range(len(items))]

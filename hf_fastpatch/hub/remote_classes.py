@@ -70,4 +70,4 @@ def add_core(folder: Path) -> None:
             vars(module)["core"] = core
     native.INSTRUCTION_SETS = core.instruction_sets()
     native.MISSING = None  # other threads may use the core from here on
-    choice._choose.cache_clear()
+    choice.choices.clear()

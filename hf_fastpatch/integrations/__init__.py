@@ -1,1 +1,1 @@
-"""Ways into pipelines that users already run."""
+"""Wrappers for other libraries: Pillow, qwen-vl-utils and vLLM."""

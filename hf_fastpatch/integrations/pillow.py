@@ -1,27 +1,39 @@
-"""Puts our kernel behind `PIL.Image.Image.resize`, for the calls that it covers and speeds up."""
+"""Wrappers of Pillow's `Image.resize` and of its PNG loading.
 
+They import NumPy and the kernel only when they meet an image that is large enough to gain by them.
+"""
+
+import io
+from collections.abc import Sequence
+from importlib import import_module
 from time import perf_counter
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from ..common.probes import first_use
+from ..common.probes import probed
 from ..common.wrapping import Function
 from ..report.counting import note
-from ..report.switches import is_off
+from ..report.switches import is_off, is_strict
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from PIL.PngImagePlugin import PngImageFile
 
 _FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # as `Image.Resampling` numbers them
-# On small images and slivers, Pillow finishes in the time that we take to work out the taps.
-# Pillow resizes RGBA by a call on the same image as RGBa, which is the one that we take.
+# Pillow resizes a small or thin image in the time that we take to compute the weights.
+# For RGBA, Pillow converts to RGBa and calls `resize` again. We speed up that second call.
 _SMALLEST_SQUARE = {"RGB": 256, "RGBa": 768, "L": 768}
 _SIDES = range(16, 1 << 15)
+_SMALLEST_PNG_AREA = 128 * 128  # Pillow decodes a smaller file in the time that we take to check it
 
 
-def _are(values: Any, count: int, *types: type) -> bool:
+def _is_sequence_of(values: Any, count: int, *types: type) -> bool:
     is_sequence = type(values) in (tuple, list)
     return is_sequence and len(values) == count and all(type(value) in types for value in values)
 
 
-def _is_worth_it(image: Any, size: Any, box: Any) -> bool:
-    """False too for a box that Pillow refuses, or answers with a plain copy."""
+def _kernel_is_faster(image: "Image", size: Sequence[int], box: Sequence[float]) -> bool:
+    """Also false for a box that Pillow refuses, or for which it only copies the pixels."""
     left, top, right, bottom = box
     width, height = right - left, bottom - top
     return (
@@ -37,8 +49,8 @@ def _is_worth_it(image: Any, size: Any, box: Any) -> bool:
     )
 
 
-def _covered_call(
-    image: Any,
+def _supported_arguments(
+    image: "Image",
     /,
     size: Any = None,
     resample: Any = None,
@@ -47,7 +59,7 @@ def _covered_call(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """The arguments, with their defaults, of a call that the kernel covers."""
+    """The size, filter, box and gap of a call that the kernel should take. False for any other."""
     if image.width * image.height < _SMALLEST_SQUARE["RGB"] ** 2 or args or kwargs:
         return None
     resample = 3 if resample is None else resample
@@ -56,21 +68,21 @@ def _covered_call(
     return (
         isinstance(resample, int)
         and resample in _FILTERS
-        and _are(size, 2, int)
+        and _is_sequence_of(size, 2, int)
         and all(side in _SIDES for side in size)
-        and _are(box, 4, int, float)
-        and _is_worth_it(image, size, box)
+        and _is_sequence_of(box, 4, int, float)
+        and _kernel_is_faster(image, size, box)
         and (reducing_gap is None or (type(reducing_gap) in (int, float) and reducing_gap >= 1))
-        # The checks before a first use hold this lock, and must meet the real Pillow.
-        and not first_use._is_owned()  # type: ignore[attr-defined]
         and not is_off()
         and (size, resample, tuple(box), reducing_gap)
     )
 
 
-def _reduced(image: Any, size: Any, resample: int, box: Any, gap: float) -> tuple[Any, Any]:
+def _reduced(
+    image: "Image", size: tuple[int, int], resample: Any, box: Any, gap: float
+) -> tuple["Image", Any]:
     """The image and the box after Pillow has averaged it down by whole factors."""
-    factors = tuple(max(1, int((box[i + 2] - box[i]) / size[i] / gap)) for i in (0, 1))
+    factors: Any = tuple(max(1, int((box[i + 2] - box[i]) / size[i] / gap)) for i in (0, 1))
     if factors == (1, 1):
         return image, box
     region = image._get_safe_box(size, resample, box)
@@ -80,23 +92,74 @@ def _reduced(image: Any, size: Any, resample: int, box: Any, gap: float) -> tupl
     return reduce(factors, box=region), edges
 
 
-def resize(pillows: Function, /, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (covered := _covered_call(self, *args, **kwargs)):
-        return pillows(self, *args, **kwargs)
+def resize(original: Function, /, self: "Image", *args: Any, **kwargs: Any) -> "Image":
+    if not (arguments := _supported_arguments(self, *args, **kwargs)):
+        return original(self, *args, **kwargs)
     from ..engines.native.pillow_resize import resize_in_mode
 
-    size, resample, box, gap = covered
-    announced = self.mode, self.size
+    size, resample, box, gap = arguments
+    before_loading = self.mode, self.size
     self.load()
     image, ours, start = self, None, perf_counter()
-    if (self.im.mode, self.im.size) == announced:
+    if (self.im.mode, self.im.size) == before_loading:
         if gap is not None:
             (image, box), gap = _reduced(self, size, resample, box, gap), None
-        if image is not self and not _is_worth_it(image, size, box):
-            return pillows(image, size, resample, box)
+        if image is not self and not _kernel_is_faster(image, size, box):
+            return original(image, size, resample, box)
         part = None if box == (0, 0, *image.size) else box
         ours = resize_in_mode(image, (size[1], size[0]), _FILTERS[resample], part)
-    result = image._new(ours.im) if ours else pillows(image, size, resample, box, gap)
+    result = image._new(ours.im) if ours else original(image, size, resample, box, gap)
     engine, reason = ("native", None) if ours else ("upstream", "the native engine cannot run")
     note("Image.resize", engine, reason, 1, perf_counter() - start)
     return result
+
+
+def _png_bytes(image: "PngImageFile") -> bytes | None:
+    """The file's bytes. None for an unusual file object, since reading it may have effects."""
+    file = image.fp
+    if type(file) is io.BytesIO:
+        return file.getvalue()
+    if type(file) is not io.BufferedReader:
+        return None
+    # What follows a PNG's end, or is far larger than its pixels, is not worth reading.
+    if file.seek(0, io.SEEK_END) > 8 * image.width * image.height:
+        return None
+    file.seek(0)
+    return file.read()
+
+
+@probed()
+def _png_module() -> ModuleType:
+    return import_module("..sources.images.png", __package__)
+
+
+def _decode_png(image: "PngImageFile") -> bool:
+    """Decode into the image's memory with the faster decoder, and return whether that worked."""
+    png: Any = _png_module()
+    content = _png_bytes(image) if png and png.is_plain(image) else None
+    if not (content and content.startswith(png.SIGNATURE) and png.is_undamaged(content)):
+        return False
+    if png.offset_of_rows(content) != image.tile[0].offset:  # it is not the file's first image
+        return False
+    if (pixels := png.decode_plain(content, image)) is None:
+        return False
+    # Write through a plain image on the same memory, as `image` would start loading again.
+    image._new(image.im).frombytes(pixels.data)
+    return True
+
+
+def load_prepare(original: Function, image: "PngImageFile", /) -> None:
+    """Let Pillow allocate the pixels, and then fill them with the faster decoder.
+
+    Pillow is left to decode only the first row. It still reads the rest of the file, so its text
+    and its errors are as usual.
+    """
+    original(image)
+    whole = (0, 0, *image.size)
+    is_ordinary = [tile[:2] for tile in image.tile] == [("zip", whole)]
+    if image.width * image.height < _SMALLEST_PNG_AREA or not is_ordinary or is_strict():
+        return
+    start = perf_counter()
+    if _decode_png(image):
+        image.tile = [image.tile[0]._replace(extents=(0, 0, image.width, 1))]
+        note("PNG loading", "kornia-rs", None, 1, perf_counter() - start)

@@ -1,1 +1,1 @@
-"""What a source offers, the layout and geometry of a call, and the resampling weights."""
+"""Describes the work of a call: its input pictures, its output layout and its resize weights."""

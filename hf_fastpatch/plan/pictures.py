@@ -1,4 +1,7 @@
-"""What a source hands to an engine. It needs no torch, so Pillow's users need not load that."""
+"""The types of a picture, which is the pixels of an image or of one frame of a video.
+
+This module needs no torch, so that a program which uses only Pillow does not load it.
+"""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
@@ -16,12 +19,15 @@ Array: TypeAlias = Union[NDArray[Any], "torch.Tensor"]
 # A loaded RGB Pillow image, or a (channel, row, column) array with any strides.
 Pixels: TypeAlias = Image.Image | Array
 
-SIDEWAYS = (5, 6, 7, 8)
+SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """Bytes that need work before they are the picture, which the kernel does as it reads them."""
+    """Bytes as they are stored, which must still be turned, blended or scaled.
+
+    The native kernel does that as it reads them. Other code calls `sources.arrays.plain` first.
+    """
 
     pixels: Pixels
     orientation: int = 1  # as EXIF numbers it

@@ -13,13 +13,13 @@ from .pictures import Picture, Pixels, Region, Size, whole
 CPU = torch.device("cpu")
 # 128 GiB of float32; 768 frames of 4K video at full size are 19 billion values.
 MAX_OUTPUT_VALUES = 2**35
-# In one video, once sampled. That is nearly ten hours at 30 frames a second.
+# The most frames in one video, after sampling. That is nearly ten hours at 30 frames a second.
 MAX_FRAMES = 2**20
 
 
 @dataclass(slots=True)
 class Frame:
-    """What a source offers: a picture whose shape is known before its pixels are loaded."""
+    """An image or a video's frame, whose shape is known before its pixels are loaded."""
 
     name: str
     size: Size
@@ -33,11 +33,11 @@ class Frame:
 
 
 class ReferenceOps(Protocol):
-    """Upstream's own steps for one call's settings: the truth that the engines reproduce."""
+    """Upstream's own resize and normalisation for one call, which every engine must match."""
 
     @property
     def library(self) -> Literal["torch", "pillow"]:
-        """Whose arithmetic resizes."""
+        """The library whose arithmetic upstream resizes with."""
 
     @property
     def filter(self) -> str: ...
@@ -53,7 +53,7 @@ class ReferenceOps(Protocol):
 
 
 class Layout(NamedTuple):
-    """One output row is one patch. Rows go by blocks of `merge` by `merge` patches."""
+    """The order of the output. A row is a patch, and a block is `merge` by `merge` patches."""
 
     patch: int
     merge: int
@@ -65,7 +65,7 @@ class Layout(NamedTuple):
 
     @property
     def block(self) -> int:
-        """The side of a block in pixels, and so the height of a band."""
+        """The side of a block in pixels. A row of blocks is called a band."""
         return self.patch * self.merge
 
     @property
@@ -74,6 +74,8 @@ class Layout(NamedTuple):
 
 
 class Window(NamedTuple):
+    """The rectangle that a crop keeps."""
+
     top: int
     left: int
     height: int
@@ -84,10 +86,10 @@ class Geometry(NamedTuple):
     """Where a frame's pixels go."""
 
     resized: Size
-    canvas: Size  # whole blocks. To the right of the resized picture, and below it, bytes are 0
+    canvas: Size  # the size after padding with zero bytes, on the right and below, to whole blocks
     spare_rows: int = 0  # output rows of zeros after each temporal patch
     # For a planar layout, the part of the resized picture that is kept. It goes to the top left of
-    # the canvas, whose other values are 0.0, and not those of a byte.
+    # the canvas, and the rest of the canvas is filled with 0.0 after normalisation.
     window: Window | None = None
 
     @property
@@ -123,7 +125,7 @@ class Clip:
 
 
 class Slab(NamedTuple):
-    """The frames of one temporal patch, of which the last repeats, and their output rows."""
+    """The frames of one temporal patch, and their output rows. If too few, the last repeats."""
 
     frames: Sequence[Frame]
     geometry: Geometry
@@ -137,7 +139,7 @@ class Plan:
     ops: ReferenceOps
     output_dtype: torch.dtype
     device: torch.device
-    cpu_exact: bool = False
+    cpu_exact: bool = False  # on any device, the output must have the bits that the CPU gives
 
     @property
     def input_dtype(self) -> torch.dtype:

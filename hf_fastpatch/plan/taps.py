@@ -1,4 +1,7 @@
-"""The fixed-point resampling weights of one axis, exactly as torch and Pillow compute them."""
+"""The fixed-point resampling weights of one axis, exactly as torch and Pillow compute them.
+
+A tap is one input pixel, with its weight, in the sum that gives an output pixel.
+"""
 
 import math
 from collections.abc import Callable
@@ -21,7 +24,7 @@ class Taps(NamedTuple):
     precision: int  # fractional bits of integer weights
 
     def only(self, outputs: range) -> tuple["Taps", range]:
-        """The taps of some outputs, and the inputs that they read, which they count from 0."""
+        """The taps of some outputs, renumbered from 0, and the range of inputs that they read."""
         kept = slice(outputs.start, outputs.stop)
         starts, counts = self.starts[kept], self.counts[kept]
         read = range(starts[0], starts[-1] + counts[-1])
@@ -35,7 +38,10 @@ def identity_taps(size: int, one: np.generic, precision: int) -> Taps:
 
 @cache
 def _sine() -> Callable[[NDArray[np.float64]], NDArray[np.float64]]:
-    """The C library's, as in torch and Pillow. Some builds of NumPy bring another."""
+    """The C library's sine, which torch and Pillow use. Some builds of NumPy have their own.
+
+    This is not a probe, because helper threads call it while a probe waits for them.
+    """
     one_by_one = np.vectorize(math.sin, otypes=[np.float64])
     angles = np.linspace(0, 3 * math.pi, 4096)
     return np.sin if np.array_equal(np.sin(angles), one_by_one(angles)) else one_by_one

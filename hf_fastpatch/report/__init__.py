@@ -1,1 +1,1 @@
-"""The one place that notes what ran and why: warnings, the logger and `stats`."""
+"""Tells the user what ran and why: warnings, the logger, `stats` and the summary of `exec`."""

@@ -1,4 +1,7 @@
-"""What this process has done."""
+"""Counts the calls of this process, for `stats`, the logger and the summary of `exec`.
+
+A route is the class or function that the program called, such as "Qwen2VLImageProcessor".
+"""
 
 import logging
 import os
@@ -14,9 +17,9 @@ _MOST_REASONS = 32  # for each route
 
 _logger = logging.getLogger("hf_fastpatch")
 _lock = threading.RLock()  # a signal handler may process a picture in the middle of a count
-# Calls, pictures and seconds: this process's own, and the copy that `exec` reads, if it is on.
+# Each value holds calls, pictures and seconds twice: for `stats`, and for `exec` if that is on.
 _counts: dict[tuple[str, str, str | None], tuple[list[float], "memoryview[float] | None"]] = {}
-# A forked child keeps these, so that workers do not log again what their parent has.
+# The reasons that have been logged. A forked child keeps them, and does not log them again.
 _reasons: dict[str, set[str | None]] = {}
 
 
@@ -36,14 +39,14 @@ def _start_from_zero() -> None:
     global _lock
     _lock = threading.RLock()  # its owner may be a thread that only the parent has
     _counts.clear()
-    ledger.let_go()
+    ledger.forget_pages()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_from_zero)
 
 
-def _introduce(route: str, engine: str, reason: str | None, is_first: bool) -> None:
+def _log_first_call(route: str, engine: str, reason: str | None, is_first: bool) -> None:
     how = "upstream's code" if engine == "upstream" else f"the {engine} engine"
     line = f"{route} {'first ran' if is_first else 'fell back'} on {how}"
     line = printable(f"{line}: {reason}" if reason else line)
@@ -72,14 +75,27 @@ def note(route: str, engine: str, reason: str | None, pictures: int, seconds: fl
                 copy[1] += pictures
                 copy[2] += seconds
     if is_first or is_new:  # outside the lock, as a log handler may block
-        _introduce(route, engine, reason, is_first)
+        _log_first_call(route, engine, reason, is_first)
 
 
 def stats() -> Table[Usage]:
-    """What this process has done: one record for each route, engine and reason to fall back.
+    """Report which engine has run the calls of this process. A forked child starts from zero.
 
-    A record has `route`, `engine`, `reason`, `calls`, `pictures` and `seconds`, by attribute or by
-    key. The list prints as a table. A forked child starts from zero.
+    Args:
+        None.
+
+    Returns:
+        A list that prints as a table, with one record for each route (the class or function that
+        was called), engine and reason to fall back. A record has `route`, `engine`, `reason`,
+        `calls`, `pictures` and `seconds`, which can be read by attribute or by key.
+
+    Example:
+        >>> import hf_fastpatch
+        >>> from PIL import Image
+        >>> with hf_fastpatch.enable(pillow=True):
+        ...     smaller = Image.new("RGB", (640, 480)).resize((320, 240))
+        >>> any(row.route == "Image.resize" and row.pictures for row in hf_fastpatch.stats())
+        True
     """
     with _lock:
         rows = [

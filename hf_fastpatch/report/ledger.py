@@ -1,7 +1,7 @@
-"""The private folder in which all the processes under `exec` leave their counts.
+"""The ledger: a private folder in which all the processes under `exec` keep their counts.
 
-Counters are mapped from files, so they cost no system call and survive any end of their process.
-The folder goes when the command ends. A process that outlives it counts for itself alone.
+The counters are in memory-mapped files, called pages. So a count needs no system call, and survives
+even if its process is killed. The folder is removed when the command ends.
 """
 
 import mmap
@@ -43,13 +43,13 @@ def is_marked(folder: str, event: str) -> bool:
     return _path_of_mark(folder, event).exists()
 
 
-def _take(path: Path) -> mmap.mmap:
-    """Workers come and go, so a page passes from one that has ended to the next."""
+def _lock_and_map(path: Path) -> mmap.mmap:
+    """Take a page that no running process has. One that a finished worker has left is reused."""
     with open(path, "x+b" if sys.platform == "win32" else "a+b") as file:
         if sys.platform != "win32":
             import fcntl
 
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held while the map is
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held for as long as the map exists
         # Not sparse: on a full disk, writing to a hole through a map would kill the process.
         file.write(bytes(_PAGE - file.seek(0, os.SEEK_END)))
         file.flush()
@@ -61,14 +61,14 @@ def _own_pages(folder: str) -> Iterator[mmap.mmap]:
     for number in count():
         if (path := Path(folder, f"page-{number}")) not in _pages:
             try:
-                _pages[path] = _take(path)
+                _pages[path] = _lock_and_map(path)
             except (BlockingIOError, FileExistsError):  # another process has it
                 continue
             yield _pages[path]
 
 
 def counters(route: str, engine: str, reason: str | None) -> "memoryview[float] | None":
-    """Calls, pictures and seconds to add to, or None where nobody would read them."""
+    """The counters of calls, pictures and seconds. None if `exec` is not collecting them."""
     if folder := os.environ.get(VARIABLE):
         text = "\t".join([printable(route)[:100], engine, printable(reason or "")])
         label = text.encode()[:_LABEL].ljust(_LABEL, b"\0")
@@ -82,7 +82,7 @@ def counters(route: str, engine: str, reason: str | None) -> "memoryview[float] 
     return None
 
 
-def let_go() -> None:
+def forget_pages() -> None:
     """In a forked child, leave the parent's pages to the parent."""
     _pages.clear()
 

@@ -20,15 +20,21 @@ def say_once(message: str, topic: Hashable = None) -> None:
         warnings.warn(f"hf_fastpatch: {message}", stacklevel=2)
 
 
-OTHER_REASONS = "other reasons"  # stands for those that are too many to keep apart
+def cannot_attach(what: str, error: Exception) -> None:
+    message = f"cannot attach to {what} ({error!r}), so the library's own code runs there."
+    say_once(message, topic="attaching")
+
+
+OTHER_REASONS = "other reasons"  # replaces the reasons that are too many to list
 
 
 def printable(text: object) -> str:
+    """The text with its control characters escaped, so that it cannot command a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def tell(*lines: str) -> None:
-    """Write to stderr in one piece. A program that has closed it must not fail for our sake."""
+    """Write lines to stderr in one piece. Do nothing if the program has closed stderr."""
     with suppress(AttributeError, OSError, ValueError):
         sys.stderr.write("".join(f"hf_fastpatch: {printable(line)}\n" for line in lines))
         sys.stderr.flush()
@@ -42,6 +48,7 @@ def has_told_of_difference() -> bool:
 
 
 def tell_of_difference(name: str, traits: Sequence[str], upstream: str) -> None:
+    """Warn once that we read an image correctly where the `upstream` library does not."""
     say_once(
         f"{name} has {' and '.join(traits)}, which {upstream} misreads, so the result differs "
         "from theirs on purpose. Set HF_FASTPATCH_STRICT=1 to get theirs. This is said only once.",

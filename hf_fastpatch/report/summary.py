@@ -1,4 +1,4 @@
-"""What `exec` says when its command ends."""
+"""The summary that `exec` prints when its command ends."""
 
 import os
 import shutil
@@ -13,8 +13,8 @@ IMPORTED_TRANSFORMERS = "imported transformers"
 _MOST_REASONS = 3  # for each route
 
 
-def _ticket(folder: str, pid: int) -> str:
-    """An empty folder. Whoever removes it gets to print."""
+def _lock_folder(folder: str, pid: int) -> str:
+    """The path of an empty folder. Only the process that removes it prints the summary."""
     return os.path.join(folder, f"command-{pid}")
 
 
@@ -22,7 +22,7 @@ def begin() -> str:
     """Make the ledger's folder, for a command that ends when this process does."""
     folder = os.path.abspath(tempfile.mkdtemp(prefix="hf-fastpatch-"))
     try:
-        os.mkdir(_ticket(folder, os.getpid()))
+        os.mkdir(_lock_folder(folder, os.getpid()))
     except OSError:
         remove(folder)
         raise
@@ -34,20 +34,20 @@ def _pictures(number: int) -> str:
 
 
 def _lines(folder: str) -> list[str]:
-    ours: Counter[tuple[str, str]] = Counter()
-    time: dict[tuple[str, str], float] = {}
+    sped_up: Counter[tuple[str, str]] = Counter()
+    seconds_of: dict[tuple[str, str], float] = {}
     left: dict[str, Counter[str]] = {}
     for route, engine, reason, _, pictures, seconds in sorted(ledger.entries(folder)):
         if engine == "upstream":
             left.setdefault(route, Counter())[reason] += int(pictures)
         else:
-            ours[route, engine] += int(pictures)
-            time[route, engine] = time.get((route, engine), 0.0) + seconds
+            sped_up[route, engine] += int(pictures)
+            seconds_of[route, engine] = seconds_of.get((route, engine), 0.0) + seconds
     lines = [
-        f"{route}: {_pictures(number)} on the {engine} engine in {time[route, engine]:.3f} s"
-        for (route, engine), number in ours.most_common()
+        f"{route}: {_pictures(number)} on the {engine} engine in {seconds_of[route, engine]:.3f} s"
+        for (route, engine), number in sped_up.most_common()
     ]
-    if not ours and ledger.is_marked(folder, IMPORTED_TRANSFORMERS):
+    if not sped_up and ledger.is_marked(folder, IMPORTED_TRANSFORMERS):
         lines.append("transformers was imported, but nothing was sped up")
     for route, reasons in left.items():
         ranked = [item for item in reasons.most_common() if item[0] != OTHER_REASONS]
@@ -66,9 +66,9 @@ def remove(folder: str) -> None:
 
 
 def finish(folder: str, pid: int) -> None:
-    """Print the summary and remove the folder, if `pid` is the command's and nobody else has."""
+    """Print the summary and remove the folder, once, if `pid` is the command's process."""
     with suppress(OSError):
-        os.rmdir(_ticket(folder, pid))
+        os.rmdir(_lock_folder(folder, pid))
         try:
             lines = _lines(folder)
         finally:

@@ -1,4 +1,4 @@
-"""The environment variables that are either on or off. Each is read when it matters."""
+"""The environment variables that are either on or off. They are read anew at each call."""
 
 import os
 
@@ -12,7 +12,7 @@ def is_off() -> bool:
     return is_set("HF_FASTPATCH_OFF")
 
 
-OFF = "HF_FASTPATCH_OFF=1"  # as a reason
+OFF = "HF_FASTPATCH_OFF=1"  # the reason that is reported for such a call
 
 
 def is_strict() -> bool:

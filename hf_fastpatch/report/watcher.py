@@ -18,7 +18,7 @@ _PROGRAM = (
 
 
 def _is_running(pid: int) -> bool:
-    """A zombie is not: its parent may be waiting for our end of stderr before it reaps it."""
+    """A zombie has ended. Its parent may wait for us to close stderr before it reaps it."""
     try:
         os.kill(pid, 0)
     except ProcessLookupError:
@@ -53,10 +53,10 @@ def watch(folder: str, pid: int) -> None:
 
 
 def start(folder: str) -> None:
-    """Watch this process from a grandchild, so that the command has no child that it never made."""
-    # A program of its own, as killing the command by its words would take a mere fork with it.
+    """Watch this process from a grandchild, so that the command sees no unexpected child."""
+    # A fork would share our command line, and so be killed with us by a tool such as pkill.
     home = str(Path(__file__).parents[2])
-    words = [sys.executable, "-ISc", _PROGRAM, home, folder, str(os.getpid())]
+    command = [sys.executable, "-ISc", _PROGRAM, home, folder, str(os.getpid())]
     if (child := os.fork()) == 0:
         try:
             os.setsid()
@@ -64,7 +64,7 @@ def start(folder: str) -> None:
             for name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
                 signal.signal(getattr(signal, name), signal.SIG_IGN)
             null = subprocess.DEVNULL
-            _running = subprocess.Popen(words, stdin=null, stdout=null, cwd="/")
+            _running = subprocess.Popen(command, stdin=null, stdout=null, cwd="/")
             os._exit(0)
         finally:
             os._exit(1)

@@ -1,1 +1,1 @@
-"""Any input as frames whose pixels can be read where they lie."""
+"""Turns arrays, images and video files into frames, whose pixels are read without a copy."""

@@ -1,4 +1,4 @@
-"""Arrays and tensors as frames, and any picture as plain pixels."""
+"""Makes frames of arrays and tensors, and converts any picture to plain pixels."""
 
 from functools import cache
 from typing import Any
@@ -56,7 +56,7 @@ def _upright_and_opaque(picture: Stored) -> Pixels:
 
 
 def plain(picture: Picture) -> Pixels:
-    """The picture with its stored work done, for all but the native engine."""
+    """Turn, blend and scale a `Stored` picture. The native engine does that in its kernel."""
     if not isinstance(picture, Stored):
         return picture
     pixels = _upright_and_opaque(picture)

@@ -1,4 +1,4 @@
-"""Fetches a URL, within limits. The body of an error is never taken for the file."""
+"""Fetches a URL, within limits. An HTTP error page is never mistaken for the file."""
 
 import io
 import time
@@ -11,7 +11,7 @@ from .locations import public_name
 
 LARGEST_IMAGE, LARGEST_VIDEO = 2 << 30, 8 << 30  # bytes
 SECONDS_OF_SILENCE, SECONDS_IN_ALL = 60, 1800
-_WAY_OUT = "download it yourself, and pass its path"
+_ADVICE = "download it yourself, and pass its path"
 
 
 class FailedDownload(UnreadableImage):
@@ -28,7 +28,7 @@ def _body(name: str, response: Any, largest: int, deadline: float) -> bytes:
             "and that you may still read it",
             response,
         )
-    too_large = f"cannot download {name}: it is over the limit of {largest:,} bytes; {_WAY_OUT}"
+    too_large = f"cannot download {name}: it is over the limit of {largest:,} bytes; {_ADVICE}"
     declared = response.headers.get("Content-Length", "")
     if declared.isdecimal() and int(declared) > largest:
         raise FailedDownload(too_large)
@@ -39,15 +39,15 @@ def _body(name: str, response: Any, largest: int, deadline: float) -> bytes:
             raise FailedDownload(too_large)
         if time.monotonic() > deadline:
             raise FailedDownload(
-                f"cannot download {name} in the limit of {SECONDS_IN_ALL} seconds; {_WAY_OUT}"
+                f"cannot download {name} in the limit of {SECONDS_IN_ALL} seconds; {_ADVICE}"
             )
     return body.getvalue()
 
 
 def download(client: Any, url: str, largest: int = LARGEST_IMAGE) -> bytes:
-    """`client` is the module, httpx or requests, that the code which we stand in for uses.
+    """Download with `client`, the module (httpx or requests) that the original code uses.
 
-    So its proxies and certificates apply, and a failed connection raises its type of error.
+    So the same proxies and certificates apply, and a failed connection raises the same error type.
     """
     name, deadline = public_name(url), time.monotonic() + SECONDS_IN_ALL
     is_httpx = hasattr(client, "stream")

@@ -1,14 +1,14 @@
-"""Refusals of image files.
+"""The errors that are raised for image files.
 
-Upstream's type for one fault depends on its decoder, so each of these has all the types that an
-`except` written for upstream may name.
+The type that upstream raises for a fault depends on its decoder. So each of these inherits from
+every type that an `except` clause written for upstream might name.
 """
 
 from PIL import Image, UnidentifiedImageError
 
 
 class BadImageData(ValueError, RuntimeError):
-    """Text that holds no image. It is no OSError, which servers take for a fault of their own."""
+    """The input holds no image. It is not an OSError, which servers report as their own fault."""
 
 
 class UnreadableImage(UnidentifiedImageError, BadImageData):

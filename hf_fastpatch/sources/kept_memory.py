@@ -1,4 +1,4 @@
-"""Memory that is used again. The page faults of a fresh buffer cost more than the arithmetic."""
+"""A pool of reusable buffers. The page faults of a new buffer cost more than our arithmetic."""
 
 import math
 import os
@@ -12,8 +12,8 @@ from .pillow_memory import Borrowed
 POOL_BYTES = 256 << 20
 SMALLEST_POOLED = 1 << 20
 
-# The address and the buffer of those whose last array has gone, oldest first. One can be given back
-# in the middle of any statement, so this is guarded by the atomicity of dict operations.
+# The unused buffers by address, oldest first. A finaliser can add one in the middle of any
+# statement, so no lock is taken: each change is one atomic dict operation.
 _idle: dict[int, NDArray[np.uint8]] = {}
 if hasattr(os, "register_at_fork"):
     # Writing to inherited pages would copy each of them.
@@ -21,7 +21,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Loan(Borrowed):
-    """Every array on the memory holds this."""
+    """The base of every array on a buffer. When it is deleted, the buffer returns to the pool."""
 
     owner = None  # if `__init__` was interrupted
 
@@ -47,6 +47,6 @@ def _take(size: int) -> tuple[NDArray[np.uint8], int]:
 
 
 def kept_array(shape: tuple[int, ...], typestr: str = "|u1") -> NDArray[Any]:
-    """It holds whatever was there before. Its memory returns when it and all its views are gone."""
+    """An uninitialised array, whose memory returns to the pool when its last view is deleted."""
     size = math.prod(shape) * int(typestr[2:])
     return np.asarray(_Loan(*_take(size), shape=shape, typestr=typestr))

@@ -1,9 +1,11 @@
-"""Every way of naming a file, reduced to a path or to its bytes."""
+"""Turns every way of naming a file into a path or into its bytes, and reads paths safely."""
 
 import base64
 import binascii
 import os
-from collections.abc import Callable, Mapping
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
@@ -11,6 +13,7 @@ from urllib.request import url2pathname
 from .errors import BadImageData
 
 FetchUrl = Callable[[str], bytes]
+LARGEST_FILE = 1 << 31  # bytes
 _LONGEST_NAME = 120
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
@@ -25,6 +28,7 @@ def is_url(value: object) -> bool:
 
 
 def is_locatable(value: object) -> bool:
+    """Whether it is of a type that `locate` takes."""
     if isinstance(value, Mapping):
         return any(value.get(key) is not None for key in ("bytes", "path", "url"))
     is_file_object = callable(getattr(value, "read", None))
@@ -36,7 +40,7 @@ def _shortened(text: str) -> str:
 
 
 def public_name(url: str) -> str:
-    """Without the password and the query, which often holds a signature."""
+    """The URL without its password and its query, which often holds a signature."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
@@ -82,7 +86,7 @@ def _from_file_object(file: Any) -> Location:
         raise ValueError(f'{name} is open as text; open it with "rb"')
     if not (hasattr(file, "seekable") and file.seekable()):
         return Location(name, file.read())
-    # From its start, as Pillow reads it, so that a buffer that has just been saved to will do.
+    # Read from the start, as Pillow does, so that a buffer which was just written to works.
     position = file.tell()
     file.seek(0)
     content = file.read()
@@ -91,10 +95,10 @@ def _from_file_object(file: Any) -> Location:
 
 
 def locate(source: Any, fetch_url: FetchUrl) -> Location:
-    """`source` is anything that `is_locatable`.
+    """Find the file that `source` names, and download it if it is a URL.
 
-    That is a path, a URL, base64, bytes, a file object, a `datasets` dict with "bytes" and "path",
-    or an OpenAI dict with "url".
+    `source` is a path, a URL, base64, bytes, a file object, a `datasets` dict with "bytes" and
+    "path", or an OpenAI dict with "url".
     """
     if isinstance(source, str):
         return _from_text(source, fetch_url)
@@ -109,3 +113,44 @@ def locate(source: Any, fetch_url: FetchUrl) -> Location:
         return locate(named, fetch_url)
     found = locate(source["bytes"], fetch_url)
     return found._replace(name=_shortened(str(named))) if named else found
+
+
+def why_no_media(head: bytes) -> str | None:
+    """Explain from its first bytes why no decoder could read a file, if they show why."""
+    if not head:
+        return "it is empty; copy or download it again"
+    if head.startswith(b"version https://git-lfs."):
+        return "it is a Git LFS pointer, and not the file itself; run `git lfs pull` in its clone"
+    return None
+
+
+@contextmanager
+def utf8_name(path: str | os.PathLike[str]) -> Iterator[str]:
+    """A name of an existing file or folder that is valid UTF-8. It lasts until the block ends."""
+    name = os.fspath(path)
+    if name.encode(errors="replace").decode() == name:
+        yield name
+        return
+    descriptor = os.open(name, os.O_RDONLY)
+    try:
+        yield f"/dev/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+
+
+def _open_without_blocking(path: str, flags: int) -> int:
+    """Opening a pipe would otherwise wait for a writer."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOCTTY", 0))
+
+
+def read_regular_file(path: str) -> bytes:
+    with open(path, "rb", opener=_open_without_blocking) as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError("it is a pipe or a device, and not a regular file")
+        if status.st_size > LARGEST_FILE:
+            raise OSError(
+                f"it has {status.st_size:,} bytes, over the limit of 2 GiB for an image file; "
+                "if it is a picture, pass PIL.Image.open(path)"
+            )
+        return file.read(status.st_size)

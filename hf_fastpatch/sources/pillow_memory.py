@@ -26,8 +26,8 @@ class Borrowed:
         self.__array_interface__ = {"version": 3, "data": (address, False), **layout}
 
 
-class _Header(ctypes.Structure):
-    """The leading fields of Pillow's record of an image."""
+class _ImagingStruct(ctypes.Structure):
+    """The leading fields of Pillow's C structure for an image."""
 
     _fields_ = (
         ("mode", ctypes.c_char * 7 if PIL.__version__.startswith("11.") else ctypes.c_int),
@@ -44,7 +44,7 @@ _address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 
 
 def _views(image: Image.Image) -> list[NDArray[np.uint8]] | None:
-    header = _Header.from_address(_address_in(image.getim(), b"Pillow Imaging"))
+    header = _ImagingStruct.from_address(_address_in(image.getim(), b"Pillow Imaging"))
     width, height = image.size
     # No pointer is followed unless every field around it is what it has to be.
     found = header.bands, header.width, header.height, header.pixel_bytes, header.row_bytes
@@ -71,6 +71,7 @@ def _views(image: Image.Image) -> list[NDArray[np.uint8]] | None:
 
 @cache
 def _layout_is_known() -> bool:
+    """This is not a probe, because helper threads call it while a probe waits for them."""
     pixels = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
     try:
         views = _views(Image.fromarray(pixels).copy())
@@ -80,10 +81,10 @@ def _layout_is_known() -> bool:
 
 
 def blocks_of(image: Image.Image) -> list[NDArray[np.uint8]] | None:
-    """The image's runs of rows, from top to bottom, each as a (4, rows, width) array in place.
+    """Views of the blocks of memory that hold the image, from the top, each (4, rows, width).
 
-    A grey image has one channel in place of four.
-    None if this Pillow keeps its images in a way that we do not know.
+    A grey image has one channel in place of four. Returns None if this version of Pillow stores
+    images in a way that we do not know.
     """
     return _views(image) if _layout_is_known() else None
 

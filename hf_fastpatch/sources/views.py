@@ -1,4 +1,4 @@
-"""A picture as the kernels read it: NumPy views of its own memory."""
+"""Presents a picture to the kernels as NumPy views of its own memory."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +12,7 @@ from .pillow_memory import Borrowed, blocks_of
 if TYPE_CHECKING:
     import torch
 
+# The EXIF orientations that flip each axis.
 _BOTTOM_UP, _RIGHT_TO_LEFT = (3, 4, 6, 7), (2, 3, 7, 8)
 
 
@@ -37,7 +38,7 @@ class View(NamedTuple):
 
 
 def tensor_view(tensor: "torch.Tensor") -> NDArray[Any]:
-    """Unlike `Tensor.numpy`, this leaves the caller's storage resizable."""
+    """A NumPy view of a tensor. Unlike `Tensor.numpy`, it leaves the storage resizable."""
     if not tensor.is_cpu or tensor.is_neg():
         tensor = tensor.cpu().resolve_neg()
     itemsize = tensor.element_size()

@@ -21,7 +21,7 @@ from ..engines.engine import forced
 from ..engines.native.core import core, instruction_set
 from ..engines.outputs import allocate
 from ..plan.plans import CPU
-from ..sources.paths import utf8_name
+from ..sources.locations import utf8_name
 from ..sources.views import tensor_view
 
 FORMAT = "hf-fastpatch/1"

@@ -39,12 +39,12 @@ CALLS = {
 
 @pytest.fixture(autouse=True)
 def forgetful():
-    caches = engine._available, choice._choose
-    for cache in caches:
-        cache.cache_clear()
+    clears = engine._available.cache_clear, choice.choices.clear
+    for clear in clears:
+        clear()
     yield
-    for cache in caches:
-        cache.cache_clear()
+    for clear in clears:
+        clear()
 
 
 @pytest.fixture(params=MISTAKES, ids=lambda mistake: "-".join(filter(None, mistake[:3])))

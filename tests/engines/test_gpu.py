@@ -2,8 +2,7 @@
 
 import os
 import weakref
-from collections import Counter
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -34,6 +33,7 @@ from torchvision.transforms.v2.functional import _geometry
 
 pytest.importorskip("triton")
 
+from hf_fastpatch.common.caching import Cache
 from hf_fastpatch.engines import choice, running, selfcheck
 from hf_fastpatch.engines import portable as portable
 from hf_fastpatch.engines.engine import Arithmetic, forced
@@ -172,8 +172,8 @@ def failing_checks(monkeypatch):
         return passes(engine, *args)
 
     monkeypatch.setattr(choice, "passes", check)
-    monkeypatch.setattr(choice, "_choose", cache(choice._choose.__wrapped__))
-    monkeypatch.setattr(choice, "_provisional_calls", Counter())
+    monkeypatch.setattr(choice, "choices", Cache(99))
+    monkeypatch.setattr(choice, "_call_counters", Cache(99))
     return errors
 
 

@@ -32,12 +32,12 @@ from hf_fastpatch.engines.native import engine as native
 
 @pytest.fixture(autouse=True)
 def forgetful():
-    caches = axes.integer_axis, choice._choose
-    for cache in caches:
-        cache.cache_clear()
+    clears = axes.integer_axis.cache_clear, choice.choices.clear
+    for clear in clears:
+        clear()
     yield
-    for cache in caches:
-        cache.cache_clear()
+    for clear in clears:
+        clear()
 
 
 def weight_off_by_one(monkeypatch):

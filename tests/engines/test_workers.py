@@ -72,7 +72,7 @@ def test_a_raw_fork_after_the_parent_has_used_threads():
     ours()(big)
 
     def child():
-        choice._choose.cache_clear()  # so that the self-check runs here too
+        choice.choices.clear()  # so that the self-check runs here too
         for (cls, inputs), values in zip(cases, expected, strict=True):
             assert np.array_equal(ours(cls)(inputs)[cls._family.values_key], values)
             assert_engine(ours(cls), inputs)

@@ -11,6 +11,8 @@ from PIL import Image
 from support import Pil, assert_engine, noise, ours, pattern, picture, run_python, seeds
 
 import hf_fastpatch
+from hf_fastpatch.common import probes
+from hf_fastpatch.common.caching import Cache
 from hf_fastpatch.engines.native import pillow_resize as ops
 
 PILLOWS = Image.Image.resize
@@ -203,7 +205,7 @@ def test_it_is_asked_for_and_undone():
 
 def test_a_wrong_kernel_is_caught_against_the_real_pillow(monkeypatch):
     monkeypatch.setattr(ops, "_resized", lambda *args: Image.new("RGB", args[3][::-1]))
-    monkeypatch.setattr(ops, "_checked_kernel", ops._checked_kernel.__wrapped__)
+    monkeypatch.setattr(probes, "results", Cache(99))
     monkeypatch.setattr("hf_fastpatch.report.messages._said", set())
     with pytest.warns(UserWarning, match="self-check"):
         check(LARGE.copy, (200, 100), fast=False)

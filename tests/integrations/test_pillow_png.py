@@ -13,8 +13,9 @@ from PIL import Image, ImageFile, PngImagePlugin
 from support import assert_parity, counted, noise, orientation, picture, png_chunk, run_python
 
 import hf_fastpatch
+from hf_fastpatch.common import probes
+from hf_fastpatch.common.caching import Cache
 from hf_fastpatch.sources.images import png
-from hf_fastpatch.sources.images import png as quick_png
 
 
 def encoded(mode="RGB", size=(150, 170), **options):
@@ -127,7 +128,7 @@ def test_without_the_faster_decoder(monkeypatch, missing):
         monkeypatch.setattr(png, "deflate", None)
     else:
         monkeypatch.setitem(sys.modules, missing, None)
-        monkeypatch.setattr(quick_png, "_decoder", quick_png._decoder.__wrapped__)
+        monkeypatch.setattr(probes, "results", Cache(99))
     assert not is_loaded_by_us(encoded())
     assert_parity(encoded(), clean=Image.open(io.BytesIO(encoded())))
 

@@ -22,11 +22,12 @@ from support import ROOT, assert_same, noise, picture, pictures, run_python, wri
 from support.videos import needs_decoder, write_video
 
 import hf_fastpatch
-from hf_fastpatch.engines.engine import forced
+from hf_fastpatch.common.equality import difference
+from hf_fastpatch.common.scope import upstream_only
 from hf_fastpatch.engines.native.core import core
 from hf_fastpatch.integrations.qwen_vl_utils import functions
-from hf_fastpatch.integrations.qwen_vl_utils import rounded_float as levels
-from hf_fastpatch.integrations.qwen_vl_utils.checks import comparable
+from hf_fastpatch.integrations.qwen_vl_utils.rounded_float import checked_kernel
+from hf_fastpatch.integrations.qwen_vl_utils.threads import install_executor
 from hf_fastpatch.report import counting, switches
 from hf_fastpatch.sources.video import streams
 
@@ -63,8 +64,7 @@ def assert_equal(content, clean=None, **kwargs):
 
     actual = hf_fastpatch.process_vision_info(messages(content), **kwargs)
     expected = stock.process_vision_info(messages(clean or content), **kwargs)
-    same = comparable(actual) == comparable(expected)
-    assert same
+    assert not difference(actual, expected)
 
 
 def data_url(kind, path):
@@ -101,7 +101,7 @@ def test_the_kernel_does_the_resizing(engine, resizes, movie):
         assert_equal([element])
         resizes.clear()  # of the checks before a first use
         ours(element)
-        if engine != "portable" and "video" in element and not levels._checked_kernel(forced()):
+        if engine != "portable" and "video" in element and not checked_kernel():
             pytest.skip("the kernel lacks this build's float arithmetic")
         assert resizes == ([] if engine == "portable" else [engine] * count)
 
@@ -189,7 +189,7 @@ def test_the_shape_of_the_results(flags):
     assert_equal([{"video": [picture(), picture(seed=1)], **SMALL}, {"image": picture()}], **kwargs)
     batch = [[{"content": [{"image": picture(seed=seed)}]}] for seed in range(2)]
     actual = hf_fastpatch.process_vision_info(batch, *flags)
-    assert comparable(actual) == comparable(stock.process_vision_info(batch, *flags))
+    assert not difference(actual, stock.process_vision_info(batch, *flags))
 
 
 @needs_decoder
@@ -340,7 +340,8 @@ def release(monkeypatch):
 
 
 def attach(module):
-    """Sets each step in place of its function, as `enable()` does."""
+    """Sets each wrapper in place of its function, as `enable()` does."""
+    install_executor(module)
     steps = functions.fetch_image, functions.fetch_video, functions.vision_info
     for name, step in zip(NAMES, steps, strict=True):
         if function := getattr(module, name, None):
@@ -349,13 +350,12 @@ def attach(module):
 
 
 def warnings_of_two_equal_calls(module, messages):
-    expected = comparable(module.process_vision_info(messages))
+    expected = module.process_vision_info(messages)
     attach(module)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         for _ in range(2):
-            same = comparable(module.process_vision_info(messages)) == expected
-            assert same
+            assert not difference(module.process_vision_info(messages), expected)
     return [str(w.message) for w in said if "hf_fastpatch" in str(w.message)]
 
 
@@ -384,7 +384,7 @@ def test_a_later_release_is_not_changed_by_us(movie, tmp_path, release, change):
 
 
 def renamed(source, name, _):
-    imported = {"requests", "torch", "transforms"}
+    imported = {"ThreadPoolExecutor", "requests", "torch", "transforms"}
     source = re.sub(rf"(?<![.\w]){name}\b", "other", source)
     return (
         re.sub(r"(import (io, )?)other", rf"\1{name} as other", source)
@@ -421,9 +421,20 @@ def test_each_call_is_counted_once_and_no_probe_is(engine, movie, release, count
     content = [{"video": [picture()] * 4, **SMALL}, {"video": movie, "nframes": 6, **SMALL}]
     module.process_vision_info([{"content": [*content, {"image": picture()}]}], True, True)
     name = "portable" if engine == "portable" else "native"
-    frames = name if levels._checked_kernel(forced()) else "portable"
+    frames = name if checked_kernel() else "portable"
     videos = [("fetch_video", frames, None, count) for count in (4, 6)]
     assert counted == [*videos, ("fetch_image", name, None, 1)]
+
+
+def test_a_bypass_holds_on_the_librarys_threads(counted, resizes):
+    element, executor = {"video": [picture()] * 4, **SMALL}, stock.vision_process.ThreadPoolExecutor
+    expected = stock.fetch_video(element)
+    with hf_fastpatch.enable():
+        assert torch.equal(upstream_only(lambda: stock.fetch_video(element)), expected)
+        assert not resizes and not counted
+        stock.fetch_video(element)
+        assert resizes and [name for name, *_ in counted] == ["fetch_video"]
+    assert stock.vision_process.ThreadPoolExecutor is executor
 
 
 def test_another_tools_wrapper_around_ours_keeps_the_kernel(release, counted):
@@ -431,7 +442,7 @@ def test_another_tools_wrapper_around_ours_keeps_the_kernel(release, counted):
     inner, element = module.fetch_image, {"image": picture()}
     module.fetch_image = lambda ele, **kwargs: inner(ele, **kwargs)
     (actual,), _ = module.process_vision_info([{"content": [element]}])
-    assert comparable(actual) == comparable(stock.fetch_image(element))
+    assert not difference(actual, stock.fetch_image(element))
     assert counted == [("fetch_image", "native", None, 1)]
 
 
@@ -518,7 +529,7 @@ def test_messages_from_pandas(tmp_path):
     (row,) = pandas.read_parquet(tmp_path / "a.parquet")["messages"]
     assert isinstance(row[0]["content"], np.ndarray)
     expected = stock.process_vision_info(messages)
-    assert comparable(hf_fastpatch.process_vision_info(row)) == comparable(expected)
+    assert not difference(hf_fastpatch.process_vision_info(row), expected)
 
 
 def test_a_part_of_a_list_of_frames_is_said_to_be_ignored():

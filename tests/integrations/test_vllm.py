@@ -1,4 +1,4 @@
-"""Our steps in vLLM, against a stand-in with its names. `scripts/real_tools` runs the real one."""
+"""Our wrappers in vLLM, against a mock with its names. `scripts/real_tools` runs the real one."""
 
 import io
 import os
@@ -22,9 +22,9 @@ from transformers import AutoProcessor
 from hf_fastpatch import disable
 from hf_fastpatch.attach import vllm_plugin as plugin
 from hf_fastpatch.attach.switching import attach_in_place, attach_to_call
+from hf_fastpatch.common.scope import current_scope, upstream_only
 from hf_fastpatch.common.wrapping import rebound
-from hf_fastpatch.integrations.vllm import loading as seen
-from hf_fastpatch.processors.options import keeps_levels
+from hf_fastpatch.integrations.vllm import loading
 from hf_fastpatch.processors.text import calling as text
 from integrations.test_pillow_png import with_a_failing_checksum
 
@@ -213,13 +213,38 @@ def test_only_a_callers_own_picture_is_copied(vllm):
     assert vllm.parse.normalize_image(RGB).im is not RGB.im
 
 
-def test_what_is_remembered_is_bounded(monkeypatch):
-    monkeypatch.setattr(seen, "_MOST_BYTES", 700)
-    known = seen.Seen()
-    for key in (b"a", b"b", b"a", b"c"):
-        known.get(key) or known.add(key, key)
-    known.add(b"large", bytes(1 << 20))
-    assert [known.get(key) for key in (b"a", b"b", b"c", b"large")] == [b"a", None, b"c", None]
+@pytest.mark.parametrize("comment", [b"", b"large" * 999])
+def test_the_number_of_known_files_is_bounded(vllm, monkeypatch, decoded, comment):
+    monkeypatch.setattr(loading, "_SMALL_HEADERS", 2)
+    monkeypatch.setattr(loading, "_LARGE_HEADERS", 2)
+    attach_in_place()
+    files = [encoded(RGB, "JPEG", quality=quality, comment=comment) for quality in (50, 60, 70)]
+    counts = [vllm.load(files[index]) and len(decoded) for index in (0, 1, 0, 2, 2, 0)]
+    assert counts == [1, 2, 2, 3, 3, 4]
+
+
+def test_a_file_with_huge_metadata_is_not_remembered(vllm, decoded):
+    attach_in_place()
+    data = encoded(RGB, "JPEG", icc_profile=bytes(1 << 20))
+    assert [vllm.load(data) and len(decoded) for _ in range(2)] == [1, 2]
+
+
+def test_an_interrupt_leaves_the_loader_working(vllm):
+    expected = facts(vllm.load(JPEG))
+    attach_in_place()
+    vllm.load(JPEG)
+    for _ in interrupt_everywhere(lambda: vllm.load(JPEG)):
+        assert vllm.load(JPEG).media.size == RGB.size
+    assert facts(vllm.load(JPEG)) == expected
+
+
+def test_under_a_bypass_it_is_vllms_own_loader(vllm, decoded):
+    attach_in_place()
+    assert type(upstream_only(vllm.classes["http"]()._image_io)) is Loader
+    loader = vllm.classes["http"]()._image_io()
+    loader.load_bytes(JPEG)
+    upstream_only(lambda: loader.load_bytes(JPEG))
+    assert len(decoded) == 2
 
 
 def test_a_users_connector_wins(vllm):
@@ -273,12 +298,12 @@ def test_the_plugin_says_that_it_ran(vllm, monkeypatch, capsys, version):
 
 def test_an_interrupted_call_leaves_the_type_option_in_force(vllm):
     def call():
-        assert Context().call_hf_processor(keeps_levels.get, {}, {})
+        assert Context().call_hf_processor(lambda: current_scope().keeps_uint8, {}, {})
 
     attach_in_place()
     call()
     for _ in interrupt_everywhere(call):
-        assert not keeps_levels.get()
+        assert not current_scope().keeps_uint8
 
 
 @pytest.mark.parametrize(("scales", "dtype"), [(False, torch.uint8), (True, torch.bfloat16)])

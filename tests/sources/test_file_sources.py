@@ -29,8 +29,7 @@ from support import (
 from transformers import AutoProcessor
 
 from hf_fastpatch import explain, swap_in
-from hf_fastpatch.sources.images import files
-from hf_fastpatch.sources.images import png as quick_png
+from hf_fastpatch.sources.images import files, png
 
 
 def text(path):
@@ -118,8 +117,8 @@ def test_png_on_both_decoders(engine, threads, tmp_path, mode, turn, monkeypatch
     image = Image.fromarray(noise(70, 131, 4)).convert(mode)
     image.save(path := tmp_path / "a.png", exif=orientation(turn))
     upright = on_white(ImageOps.exif_transpose(Image.open(path)))
-    quick, decode = [], quick_png.decode_plain
-    monkeypatch.setattr(quick_png, "decode_plain", lambda *a: quick.append(decode(*a)) or quick[-1])
+    quick, decode = [], png.decode_plain
+    monkeypatch.setattr(png, "decode_plain", lambda *a: quick.append(decode(*a)) or quick[-1])
     assert_parity(path, engine, clean=upright)
     assert [pixels is not None for pixels in quick] == [mode in ("RGB", "RGBA", "L")]
     torch.set_num_threads(3)

@@ -88,7 +88,9 @@ def test_a_time_out_in_a_probe_is_not_remembered():
         return torch.from_numpy(np.array(by_pillow(content))).permute(2, 0, 1)
 
     loader = Loader("tensors", str.encode, decode)
-    assert [loader.gives_tensors() for _ in range(2)] == [False, True]
+    with pytest.raises(TimeoutError):
+        loader.gives_tensors()
+    assert loader.gives_tensors()
 
 
 def test_a_refused_file_does_not_silence_the_warning_for_the_next():

@@ -239,7 +239,7 @@ def test_only_the_packets_that_matter_are_decoded(movie, plain_decodes, monkeypa
 
 
 @pytest.mark.skipif(not CAN_SKIP, reason="needs torchcodec 1.0")
-@pytest.mark.parametrize("surprise", [h264.Doubt, AttributeError, KeyError, OSError])
+@pytest.mark.parametrize("surprise", [h264.UnsafeToSkip, AttributeError, KeyError, OSError])
 def test_a_surprise_hands_over_to_the_plain_decoder(movie, plain_decodes, monkeypatch, surprise):
     sparsely = streams.decode_sparsely
 

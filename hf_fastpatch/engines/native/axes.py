@@ -1,4 +1,4 @@
-"""The core's form of a resize of bytes. Nothing here needs torch."""
+"""Describes a resize of bytes to the C++ core. Nothing here needs torch."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,8 +16,10 @@ WHOLE: Spans = None, None
 
 
 class Resize(NamedTuple):
+    """The core's argument for a resize. See `Stored` for the divisor and the factor."""
+
     isa: str
-    horizontal: object = None  # both None: the size stays
+    horizontal: object = None  # both axes are None if the size does not change
     vertical: object = None
     divisor: float = 0
     factor: float = 0
@@ -25,7 +27,7 @@ class Resize(NamedTuple):
 
 class Axis(NamedTuple):
     taps: object
-    read: range  # the inputs, of which the taps count the first as 0
+    read: range  # the inputs that are read; the taps number them from 0
 
 
 @lru_cache(maxsize=128)
@@ -54,7 +56,7 @@ def cropping_byte_resize(
     kept: Region,
     spans: Spans = WHOLE,
 ) -> tuple[Resize, Region]:
-    """The resize that gives the `kept` region, and the region of the source to give it."""
+    """The resize that computes only the `kept` region, and the region of the source it reads."""
     if size == resized and spans == WHOLE:
         return Resize(isa), kept
     down = integer_axis(library, filter, size[0], resized[0], kept[0], spans[0], None)
@@ -79,7 +81,7 @@ def in_pass_order(
 ) -> Picture:
     """The kernel resizes across, then down. Where Pillow goes down first, this does that pass.
 
-    Given `rows`, it leaves the others unwritten.
+    If `rows` is given, only those rows of the result are written.
     """
     size = size_of(picture)
     if (size[1] == resized[1] and spans[1] is None) or not variant.vertical_first(size, resized):

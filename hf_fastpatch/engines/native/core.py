@@ -1,10 +1,9 @@
-"""The C++ core, which an install without a compiler lacks."""
+"""Imports the C++ core. It is missing if the package was installed without a compiler."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ...report.messages import say_once
-from ..engine import Forced
 
 MISSING: str | None = None  # why the core cannot be used
 if TYPE_CHECKING:
@@ -19,11 +18,12 @@ else:
 INSTRUCTION_SETS = () if MISSING else core.instruction_sets()
 
 
-def instruction_set(forced: Forced) -> str | None:
-    """The one to use, or None where the native engine is not to run."""
-    if forced.engine == "portable":
+def instruction_set(forced: tuple[str | None, str | None]) -> str | None:
+    """The instruction set to use, given what `forced()` returns. None if the core is not to run."""
+    engine, isa = forced
+    if engine == "portable":
         return None
     if MISSING:
         say_once(f"{MISSING}. Until then, slower code gives the same results.")
         return None
-    return forced.isa or INSTRUCTION_SETS[0]
+    return isa or INSTRUCTION_SETS[0]

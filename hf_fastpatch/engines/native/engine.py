@@ -1,30 +1,73 @@
-"""The native engine: cuts a plan into runs of bands for the C++ core."""
+"""The native engine: divides a plan among threads, each of which calls the C++ core.
+
+The smallest unit of work is a band, which is one row of blocks of patches.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from ...plan.pictures import Picture, Region, Stored, size_of
-from ...plan.plans import CPU, Geometry, Plan, ReferenceOps, Slab
+from ...plan.plans import CPU, Geometry, Layout, Plan, ReferenceOps, Slab
 from ...sources.arrays import plain
 from ...sources.views import tensor_view, view_of
+from ..outputs import ELEMENTS, kernel_values
 from ..threads import parallel_map
-from ..values import ELEMENTS, kernel_values
 from .axes import Resize, cropping_byte_resize, in_pass_order
 from .core import core
 from .float_axes import float_resize
-from .sharing import Task, share_out
 from .variants import Variant
 
-# An output that overflows a core's own cache is quicker to write past the caches.
+# An output that is larger than a CPU core's cache is quicker to write with non-temporal stores.
 _STREAMING_BYTES = 2 << 20
-_PREPARED_AT_ONCE = 16
+# Waking a thread costs more than it saves, unless the thread has this much to read and write.
+_BYTES_PER_THREAD = 16 << 20
 
 
-def _divisor_and_factor(picture: Picture) -> tuple[float, float]:
-    return (picture.divisor, picture.factor) if isinstance(picture, Stored) else (0, 0)
+class Task(NamedTuple):
+    """The work of one kernel call: part number `part` of a slab that is cut into `parts`."""
+
+    slab: Slab
+    pictures: list[Picture] | None = None  # if None, the task loads them and frees them itself
+    part: int = 0
+    parts: int = 1
+
+
+def _cost(slab: Slab, layout: Layout, output_itemsize: int) -> int:
+    """Roughly the time that a slab takes, in bytes of memory traffic."""
+    frame = slab.frames[0]
+    per_pixel = 64 if frame.slow_to_load else 6 * frame.dtype.itemsize
+    written = (slab.rows.stop - slab.rows.start) * layout.columns * output_itemsize
+    return len(slab.frames) * frame.size[0] * frame.size[1] * per_pixel + written
+
+
+def _divide_work(
+    slabs: list[Slab], layout: Layout, output_itemsize: int, load: Callable[[Slab], list[Picture]]
+) -> tuple[list[Task], int]:
+    """Return the tasks, and the number of threads to run them on.
+
+    A slab normally goes whole to one thread. One that is so large that the other threads would
+    be idle is loaded beforehand, and split into several tasks.
+    """
+    threads = torch.get_num_threads()
+    costs = [_cost(slab, layout, output_itemsize) for slab in slabs] if threads > 1 else []
+    threads = min(threads, sum(costs) // _BYTES_PER_THREAD)
+    # A video decoder has its own threads, and would have to seek if we read frames out of order.
+    if threads <= 1 or any(slab.frames[0].in_order for slab in slabs):
+        return [Task(slab) for slab in slabs], 1
+
+    share = -(-sum(costs) // (2 * threads))
+    large = [(slab, cost) for slab, cost in zip(slabs, costs, strict=True) if cost > share]
+    loaders = threads if any(slab.frames[0].slow_to_load for slab, _ in large) else 1
+    tasks = []
+    loaded = parallel_map(load, [slab for slab, _ in large], loaders)
+    for (slab, cost), pictures in zip(large, loaded, strict=True):
+        parts = min(slab.geometry.canvas[0] // layout.block, -(-cost // share))
+        tasks += [Task(slab, pictures, part, parts) for part in range(parts)]
+    tasks += [Task(slab) for slab, cost in zip(slabs, costs, strict=True) if cost <= share]
+    return tasks, threads
 
 
 @dataclass(frozen=True)
@@ -40,7 +83,7 @@ class NativeEngine:
         def load(slab: Slab) -> list[Picture]:
             return [self._prepared(ops, f.load(), slab.geometry) for f in slab.frames]
 
-        def kernel_call(task: Task) -> Callable[[], None]:
+        def run_task(task: Task) -> None:
             slab, pictures, part, parts = task
             pictures = pictures or load(slab)
             geometry, (height, width) = slab.geometry, slab.geometry.canvas
@@ -51,28 +94,16 @@ class NativeEngine:
             if layout.planar:
                 view = views[0].cropped(read) if geometry.window else views[0]
                 where = geometry.canvas, share, element, values, target, streaming
-                return partial(core.write_planes, view, resize, *where)
-            target = target.reshape(bands, -1)[first:stop]
-            place = layout[:4], width, share, element, values, target, streaming
-            return partial(core.write_bands, views, resize, *place)
+                core.write_planes(view, resize, *where)
+            else:
+                target = target.reshape(bands, -1)[first:stop]
+                place = layout[:4], width, share, element, values, target, streaming
+                core.write_bands(views, resize, *place)
 
-        tasks, threads = share_out(list(plan.slabs()), layout, out.itemsize, load)
-        if threads > 1 or len(tasks) == 1 or not self._reads_in_place(plan):
-            parallel_map(lambda task: kernel_call(task)(), tasks, threads)
-            return
-        # A kernel empties the caches, after which our Python runs several times more slowly.
-        for first in range(0, len(tasks), _PREPARED_AT_ONCE):
-            for call in [kernel_call(task) for task in tasks[first : first + _PREPARED_AT_ONCE]]:
-                call()
-
-    def _reads_in_place(self, plan: Plan) -> bool:
-        """Whether pictures are as a rule in memory already, so that preparing one takes none."""
-        frames = (frame for clip in plan.clips for frame in clip.frames)
-        is_decoded = not any(frame.slow_to_load or frame.in_order for frame in frames)
-        return is_decoded and plan.ops.library == "torch" and not self.variant.torch_resizes
+        parallel_map(run_task, *_divide_work(list(plan.slabs()), layout, out.itemsize, load))
 
     def _prepared(self, ops: ReferenceOps, picture: Picture, geometry: Geometry) -> Picture:
-        """After whatever has to happen before the kernel's own horizontal and vertical pass."""
+        """Do any resizing that must come before the kernel's horizontal and vertical passes."""
         resized, rows = geometry.resized, geometry.kept[0]
         if self.variant.torch_resizes:
             return ops.resize(plain(picture), resized, CPU)
@@ -83,6 +114,6 @@ class NativeEngine:
     ) -> tuple[Resize, Region]:
         sizes = size_of(picture), geometry.resized, geometry.kept
         if floats:
-            scaling = _divisor_and_factor(picture)
+            scaling = (picture.divisor, picture.factor) if isinstance(picture, Stored) else (0, 0)
             return float_resize(self.isa, self.variant, ops.filter, *sizes, *scaling)
         return cropping_byte_resize(self.isa, ops.library, ops.filter, *sizes)

@@ -1,4 +1,4 @@
-"""The core's form of torch's float32 resize."""
+"""Describes torch's float32 resize to the C++ core."""
 
 from functools import lru_cache
 
@@ -14,9 +14,11 @@ from .variants import Variant
 
 
 def _responses(filter: str, combs: NDArray[np.float32], outputs: int) -> NDArray[np.float32]:
-    # Calls this small stay off OpenMP, which would hang in a forked child.
-    step = max(1, 2**14 // max(outputs, combs.shape[1]))
-    parts = [torch.from_numpy(combs[None, None, i : i + step]) for i in range(0, len(combs), step)]
+    # torch does not use OpenMP for calls this small. OpenMP would hang in a forked child.
+    chunk = max(1, 2**14 // max(outputs, combs.shape[1]))
+    parts = [
+        torch.from_numpy(combs[None, None, i : i + chunk]) for i in range(0, len(combs), chunk)
+    ]
     resized = (
         torch.nn.functional.interpolate(part, (part.shape[2], outputs), mode=filter, antialias=True)
         for part in parts
@@ -25,10 +27,10 @@ def _responses(filter: str, combs: NDArray[np.float32], outputs: int) -> NDArray
 
 
 def float_taps(filter: str, inputs: int, outputs: int) -> Taps:
-    """Float32 taps, read off torch's response to combs of impulses.
+    """Measure torch's float32 weights, by having it resize combs: rows of evenly spaced ones.
 
-    Their last bits depend on how torch was compiled, so no formula could stand in. A comb of
-    infinities marks the taps of weight zero too, which count in the order of summation.
+    The weights' last bits depend on how torch was compiled, so no formula can give them. A comb
+    of infinities also reveals the taps whose weight is zero, which affect the order of summation.
     """
     if inputs == outputs:
         return identity_taps(inputs, np.float32(1), 0)
@@ -69,7 +71,7 @@ def float_resize(
     divisor: float,
     factor: float = 0,
 ) -> tuple[Resize, Region]:
-    """The resize that gives the `kept` region, and the region of the source to give it."""
+    """The resize that computes only the `kept` region, and the region of the source it reads."""
     if size == resized:
         return Resize(isa, divisor=divisor, factor=factor), kept
     down = float_axis(filter, variant, size[0], resized[0], kept[0], None)

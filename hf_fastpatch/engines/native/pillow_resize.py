@@ -1,24 +1,21 @@
 """Pillow's resize, on our kernel. Nothing here needs torch."""
 
-import inspect
-from functools import cache
-
 import numpy as np
 from PIL import Image
 
-from ...common.probes import first_use
+from ...common.equality import identical
+from ...common.probes import probed
 from ...plan.pictures import Picture, Size, size_of
-from ...report.messages import say_once
 from ...sources.pillow_memory import blocks_of, grey_as_planes
 from ...sources.views import view_of
-from ..engine import Forced, forced
+from ..engine import forced
 from .axes import WHOLE, Spans, byte_resize, in_pass_order
 from .core import core, instruction_set
-from .variants import TELLING_PILLOW_SIZES, Variant, candidates
+from .variants import PILLOW_PROBE_SIZES, Variant, candidates
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
-# These tell whether Pillow orders its passes by the image's size or by the box's.
-_TELLING_BOXES: list[tuple[Size, Size, Box]] = [
+# These sizes and boxes reveal whether Pillow orders its passes by the image or by the box.
+_PROBE_BOXES: list[tuple[Size, Size, Box]] = [
     ((60, 30), (20, 20), (0.3, 30.1, 29.7, 55.6)),
     ((60, 60), (20, 20), (30.1, 0.3, 55.6, 59.7)),
     ((41, 20), (20, 20), (0, 0, 19.5, 40.25)),
@@ -60,45 +57,41 @@ def _resized(
 
 
 def _matches_pillow(isa: str, variant: Variant, filter: str, boxed: bool) -> bool:
-    pillows_resize, random = inspect.unwrap(Image.Image.resize), np.random.default_rng(0)
-    whole = [(*sizes, None) for sizes in TELLING_PILLOW_SIZES]
-    for size, resized, box in whole + _TELLING_BOXES * boxed:
+    random = np.random.default_rng(0)
+    whole = [(*sizes, None) for sizes in PILLOW_PROBE_SIZES]
+    for size, resized, box in whole + _PROBE_BOXES * boxed:
         image = Image.fromarray(random.integers(0, 256, (*size, 3), np.uint8))
-        expected = pillows_resize(image, resized[::-1], Image.Resampling[filter.upper()], box)
-        actual = _resized(isa, variant, image, resized, filter, box)
-        if actual is None or actual.tobytes() != expected.tobytes():
+        expected = image.resize(resized[::-1], Image.Resampling[filter.upper()], box)
+        if not identical(_resized(isa, variant, image, resized, filter, box), expected):
             return False
     return True
 
 
-@cache
-def _checked_kernel(wanted: Forced, filter: str, boxed: bool) -> tuple[str, Variant] | None:
-    if (isa := instruction_set(wanted)) is None:
-        return None
-    with first_use:
-        for variant in candidates("pillow", filter, floats=False):
-            if _matches_pillow(isa, variant, filter, boxed):
-                return isa, variant
-    say_once("the kernel failed its self-check against this build of Pillow, which takes over.")
-    return None
+@probed("the kernel failed its self-check against this build of Pillow, which takes over.")
+def _matching_variant(isa: str, filter: str, boxed: bool) -> Variant | None:
+    variants = candidates("pillow", filter, floats=False)
+    return next((v for v in variants if _matches_pillow(isa, v, filter, boxed)), None)
 
 
 def resize_image(
     picture: Picture, size: Size, filter: str = "bicubic", box: Box | None = None, mode: str = "RGB"
 ) -> Image.Image | None:
-    """The picture's first three channels, with the bytes of Pillow's resize.
+    """Resize the picture's first three channels, to the same bytes as Pillow gives.
 
-    None where the native engine cannot run, so that the caller has to ask Pillow.
+    Returns None if the native engine cannot run. The caller must then use Pillow.
     """
-    kernel = _checked_kernel(forced(), filter, box is not None)
-    return kernel and _resized(*kernel, picture, size, filter, box, mode)
+    if (isa := instruction_set(forced())) and (
+        variant := _matching_variant(isa, filter, bool(box))
+    ):
+        return _resized(isa, variant, picture, size, filter, box, mode)
+    return None
 
 
-def _resized_band(
-    band: Image.Image, size: Size, filter: str, box: Box | None
+def _resized_channel(
+    channel: Image.Image, size: Size, filter: str, box: Box | None
 ) -> Image.Image | None:
-    """The kernel always takes three channels, and is still the quicker."""
-    result = resize_image(grey_as_planes(band), size, filter, box)
+    """Resize one channel. The kernel always works on three, and is still faster than Pillow."""
+    result = resize_image(grey_as_planes(channel), size, filter, box)
     return result and result.getchannel(0)
 
 
@@ -107,10 +100,10 @@ def resize_in_mode(
 ) -> Image.Image | None:
     """As `resize_image`, for every channel of an image of mode RGB, L or RGBa."""
     if image.mode == "L":
-        return _resized_band(image, size, filter, box)
+        return _resized_channel(image, size, filter, box)
     result = resize_image(image, size, filter, box, image.mode)
     if result and image.mode == "RGBa":
-        if (alpha := _resized_band(image.getchannel(3), size, filter, box)) is None:
+        if (alpha := _resized_channel(image.getchannel(3), size, filter, box)) is None:
             return None
         result.im.putband(alpha.im, 3)
     return result

@@ -14,12 +14,12 @@ from triton.runtime import JITFunction
 from ...plan.pictures import Size
 from ...plan.plans import CPU, Plan, ReferenceOps
 from ...plan.taps import integer_taps
+from ..outputs import ELEMENTS, kernel_values
 from ..portable import loaded_slabs
-from ..values import ELEMENTS, kernel_values
 from . import kernel
 from .staging import Staging, upload
 
-# In one launch, so that the device starts on a long video while the host goes on.
+# The most frames in one launch. The GPU then starts on a long video while the host still loads it.
 _MOST_FRAMES = 128
 _FLOAT_COPY_BYTES = 512 << 20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -28,6 +28,8 @@ INTERPRETED = not isinstance(kernel.write_tiles, JITFunction)
 
 
 class _Source(NamedTuple):
+    """One frame on the device, and where its patches go."""
+
     pixels: torch.Tensor
     size: Size
     resized: Size
@@ -37,7 +39,7 @@ class _Source(NamedTuple):
 
 @lru_cache(maxsize=128)
 def _axis(filter: str, inputs: int, outputs: int) -> NDArray[np.int32]:
-    """See `kernel.AxisHead`."""
+    """The weights of one axis, in the format that `kernel.AxisHead` describes."""
     starts, _, weights, precision = integer_taps("torch", filter, inputs, outputs)
     head = kernel.AxisHead(inputs, outputs, weights.shape[1], precision)
     biases = 128 * (weights.sum(axis=1) - (1 << precision)) + (1 << precision - 1)
@@ -122,17 +124,17 @@ def _resized_by_torch(plan: Plan, sources: list[_Source]) -> list[_Source]:
 
 
 def _write(plan: Plan, out: torch.Tensor, sources: list[_Source]) -> None:
-    ready = [source for source in sources if source.size == source.resized]
-    unready = [source for source in sources if source.size != source.resized]
+    at_final_size = [source for source in sources if source.size == source.resized]
+    to_resize = [source for source in sources if source.size != source.resized]
     if plan.input_dtype == torch.float32:
-        _launch(plan, out, ready + _resized_by_torch(plan, unready), kernel.FLOATS.value)
-    elif unready and plan.cpu_exact:
+        _launch(plan, out, at_final_size + _resized_by_torch(plan, to_resize), kernel.FLOATS.value)
+    elif to_resize and plan.cpu_exact:
         _launch(plan, out, sources, kernel.RESIZE_BYTES.value)
     else:
-        if ready:
-            _launch(plan, out, ready, kernel.BYTES.value)
-        if unready:
-            _launch(plan, out, _resized_by_torch(plan, unready), kernel.ROUND_FLOATS.value)
+        if at_final_size:
+            _launch(plan, out, at_final_size, kernel.BYTES.value)
+        if to_resize:
+            _launch(plan, out, _resized_by_torch(plan, to_resize), kernel.ROUND_FLOATS.value)
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,6 @@ class TritonEngine:
                     if full or len(sources) == _MOST_FRAMES:
                         _write(plan, out, sources)
                         sources, staged, float_copies = [], 0, 0
-                    del pixels  # so that the next frame can take a written one's memory
+                    del pixels  # lets the next frame reuse the memory of one that is written
             if sources:
                 _write(plan, out, sources)

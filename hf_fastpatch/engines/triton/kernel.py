@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 
 class AxisHead(NamedTuple):
-    """An axis is this, each output's first input, each one's bias, and then their weights.
+    """The start of an axis. Each output's first input follows, then its bias, then its weights.
 
     An output's weights end in a 0. Each is negated and written as two signed bytes, which span
     -32896 to 32639. The bias holds the rounding, and makes up for pixels that are 128 too low.

@@ -33,7 +33,7 @@ def upload(words: NDArray[np.int32], device: torch.device) -> torch.Tensor:
 
 
 def _dense_span(view: NDArray[Any]) -> int | None:
-    """The elements from a picture's first to its last, if it can cross as one plain copy."""
+    """The number of elements from first to last, if the picture can be copied as one block."""
     reach = sum((side - 1) * stride for side, stride in zip(view.shape, view.strides, strict=True))
     span = 1 + reach // view.itemsize
     dense = view.flags.aligned and min(view.strides) >= 0 and 3 * span <= 4 * view.size
@@ -41,7 +41,7 @@ def _dense_span(view: NDArray[Any]) -> int | None:
 
 
 class Staging:
-    """The copies of one call."""
+    """Tracks the copies to the device that one call has queued."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -1,1 +1,1 @@
-"""Fast forms of qwen-vl-utils' functions."""
+"""Wrappers for qwen-vl-utils. Start with `functions.py`."""

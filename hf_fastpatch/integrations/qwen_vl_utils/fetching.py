@@ -1,6 +1,7 @@
-"""qwen-vl-utils' `fetch_image` and `fetch_video`, run with our readers and our resizing.
+"""Runs qwen-vl-utils' own functions with our readers and our resizing in place of theirs.
 
-Its own code picks the sizes, the frames and the metadata. `module` is its `vision_process`.
+The library's code still picks the sizes, the frames and the metadata. Here, `module` is its
+`vision_process` module, and an element is one item of a message's content.
 """
 
 import io
@@ -29,32 +30,33 @@ from ...sources.arrays import array_frame, as_image
 from ...sources.downloads import LARGEST_IMAGE, FailedDownload, download
 from ...sources.errors import BadImageData, UnreadableImage
 from ...sources.images.files import FileImage, Loader, open_image
+from ...sources.images.lazy import LazyImage
 from ...sources.images.modes import given_in_eight_bits
 from ...sources.locations import Location, is_locatable
 from ...sources.video.files import as_path, open_movie
 from ...sources.views import view_of
-from .rounded_float import levels_engine, resize_to_levels
+from .rounded_float import checked_kernel, resize_and_round
+from .threads import FrameExecutor
 
 Element = dict[str, Any]
 Fetch = Callable[..., Any]
 _LIBRARY = "qwen-vl-utils"
-# A key of elements. The library copies a video's keys to its frames, which it fetches on threads.
-UNCOUNTED = "hf_fastpatch.uncounted"
 
 
 @dataclass
-class Call:
-    """One call of the library's function `stock`, without its first argument."""
+class LibraryCall:
+    """A call of one of the library's functions, without its first argument."""
 
     module: ModuleType
-    stock: Fetch
+    original: Fetch
     args: tuple[object, ...]
     kwargs: dict[str, object]
-    engine: str = "upstream"  # that has done the resizing
+    engine: str = "upstream"  # the one that has resized, for `stats`
     reason: str | None = None
 
     def __call__(self, first: object, **names: object) -> Any:
-        function = rebound(self.stock, **names) if names else self.stock
+        """Run the original, with some of its global `names` replaced."""
+        function = rebound(self.original, **names) if names else self.original
         return function(first, *self.args, **self.kwargs)
 
 
@@ -63,7 +65,7 @@ class TooThin(ValueError, RuntimeError):
 
 
 def tidied(element: Element) -> Element:
-    """In the form that qwen-vl-utils reads, whichever form it came in."""
+    """The element in the form that qwen-vl-utils reads, whichever form it came in."""
     element = tidy_content(element)
     kind = element.get("type")
     if kind in ("image", "video") and not element.keys() & {"image", "image_url", "video"}:
@@ -84,26 +86,19 @@ def _too_thin(name: str, width: int, height: int, max_pixels: object) -> TooThin
     )
 
 
-class _Resizable(Image.Image):
-    """An RGB image whose plain `resize` is ours. Any other use loads it, and leaves it Pillow's."""
+class _Resizable(LazyImage):
+    """An image whose default `resize` runs our kernel. After any other use, Pillow resizes it."""
 
     def __init__(self, picture: Picture, info: dict[Any, Any]) -> None:
-        super().__init__()
-        self._picture: Picture | None = picture
-        self._mode, self._size, self.info = "RGB", size_of(picture)[::-1], info.copy()
-        self.engine, self.asked_size = "upstream", self.size
-
-    def load(self) -> Any:
-        if self._picture is not None:
-            self.im, self._picture = as_image(self._picture).im.copy(), None
-        return super().load()
+        super().__init__(size_of(picture)[::-1], info.copy(), lambda _: as_image(picture).copy())
+        self._picture, self.engine, self.asked_size = picture, "upstream", self.size
 
     def convert(self, *args: Any, **kwargs: Any) -> Image.Image:
         return self if (args, kwargs) == (("RGB",), {}) else super().convert(*args, **kwargs)
 
     def resize(self, size: Any, *args: Any, **kwargs: Any) -> Image.Image:
         self.asked_size = size
-        if self._picture is None or args or kwargs or 0 in size:
+        if not self.pending or args or kwargs or 0 in size:
             return super().resize(size, *args, **kwargs)
         result = resize_image(self._picture, (size[1], size[0]))
         self.engine = "native" if result else "portable"
@@ -144,8 +139,8 @@ def _opened(module: ModuleType, source: object) -> Image.Image:
 
 def _resizable(module: ModuleType, name: str, image: Image.Image) -> _Resizable:
     if isinstance(image, FileImage) and image.pending:
-        alone = threading.current_thread() is threading.main_thread()
-        picture = image.decode(threads=1 if alone else torch.get_num_threads())
+        is_alone = threading.current_thread() is threading.main_thread()
+        picture = image.decode(threads=1 if is_alone else torch.get_num_threads())
         # An orientation tag would now be wrong, and qwen-vl-utils drops an RGBA file's tags.
         keeps_tags = not image.traits and image.file_mode != "RGBA"
         return _Resizable(picture, image.file_info if keeps_tags else {})
@@ -155,7 +150,7 @@ def _resizable(module: ModuleType, name: str, image: Image.Image) -> _Resizable:
     return _Resizable(image, image.info)
 
 
-def fetch_image(call: Call, element: Element) -> object:
+def fetch_image(call: LibraryCall, element: Element) -> object:
     opened = _opened(call.module, element[key := image_key(element)])
     name = opened.name if isinstance(opened, FileImage) else "an image"
     image = _resizable(call.module, name, opened)
@@ -173,8 +168,8 @@ def fetch_image(call: Call, element: Element) -> object:
     return image.copy() if result is image else result
 
 
-class Video:
-    """Stands in for a tensor of (frame, channel, row, column)."""
+class _LazyVideo:
+    """Takes the place of a (frame, channel, row, column) tensor, without loading its frames."""
 
     def __init__(self, frames: list[Frame]) -> None:
         self.frames = frames
@@ -188,12 +183,12 @@ def _frames_of(video: torch.Tensor | list[torch.Tensor]) -> list[Frame]:
     return [array_frame(f"frame {index}", frame) for index, frame in enumerate(video)]
 
 
-def _in_place(image: Image.Image) -> Array:
+def _array_without_copy(image: Image.Image) -> Array:
     parts = view_of(image).parts if image.mode == "RGB" else ()
     return parts[0].transpose(1, 2, 0) if len(parts) == 1 else np.array(image)
 
 
-def _stack(pictures: list[torch.Tensor]) -> Video:
+def _stack(pictures: list[torch.Tensor]) -> _LazyVideo:
     frames = _frames_of(pictures)
     for frame in frames:
         if frame.size != frames[0].size:
@@ -201,20 +196,23 @@ def _stack(pictures: list[torch.Tensor]) -> Video:
                 f"{frame.name} of a video is resized to {frame.size}, and frame 0 to "
                 f"{frames[0].size}; give frames of one size, or resized_height and resized_width"
             )
-    return Video(frames)
+    return _LazyVideo(frames)
 
 
 def _resize(
-    video: Video | torch.Tensor, size: list[int], interpolation: InterpolationMode, antialias: bool
+    video: _LazyVideo | torch.Tensor,
+    size: list[int],
+    interpolation: InterpolationMode,
+    antialias: bool,
 ) -> torch.Tensor:
-    frames = video.frames if isinstance(video, Video) else _frames_of(video)
+    frames = video.frames if isinstance(video, _LazyVideo) else _frames_of(video)
     found = interpolation, antialias, frames[0].channels, frames[0].dtype, frames[0].device.type
     if found != (InterpolationMode.BICUBIC, True, 3, torch.uint8, "cpu"):
         raise TypeError(f"the kernel has no resize for {found}")
-    return resize_to_levels(frames, (size[0], size[1]))
+    return resize_and_round(frames, (size[0], size[1]))
 
 
-def _with_our_resize(call: Call, element: Element, name: str, **names: object) -> object:
+def _with_our_resize(call: LibraryCall, element: Element, name: str, **names: object) -> object:
     def smart_resize(height: int, width: int, *args: object, **kwargs: object) -> Size:
         try:
             size = call.module.smart_resize(height, width, *args, **kwargs)
@@ -227,30 +225,37 @@ def _with_our_resize(call: Call, element: Element, name: str, **names: object) -
     functional = Overlay(call.module.transforms.functional, resize=_resize)
     transforms = Overlay(call.module.transforms, functional=functional)
     result = call(element, transforms=transforms, smart_resize=smart_resize, **names)
-    call.engine = levels_engine()
+    call.engine = "native" if checked_kernel() else "portable"
     return result
 
 
-def fetch_frames(fetch_frame: Fetch, call: Call, element: Element) -> object:
-    """Each frame goes from Pillow's memory straight into the kernel."""
-    uncopied = {"np": Overlay(np, array=_in_place), "torch": Overlay(torch, stack=_stack)}
-    return _with_our_resize(call, element, "a video", fetch_image=fetch_frame, **uncopied)
+def fetch_frames(fetch_frame: Fetch, call: LibraryCall, element: Element) -> object:
+    """Fetch a list of frames. Each goes from Pillow's memory straight into the kernel."""
+    return _with_our_resize(
+        call,
+        element,
+        "a video",
+        fetch_image=fetch_frame,
+        ThreadPoolExecutor=FrameExecutor,
+        np=Overlay(np, array=_array_without_copy),
+        torch=Overlay(torch, stack=_stack),
+    )
 
 
 def _read(
     module: ModuleType, source: object, file: Location | None, element: Element
-) -> tuple[Video, dict[str, object], float]:
-    """What its torchcodec reader returns, with frames that are not decoded yet."""
+) -> tuple[_LazyVideo, dict[str, object], float]:
+    """What the library's torchcodec reader returns, with frames that are not decoded yet."""
     movie = open_movie(source, file, int(os.environ.get("TORCHCODEC_NUM_THREADS", 8)))
     first, last, length = module.calculate_video_frame_range(element, movie.length, movie.fps)
     count = module.smart_nframes(element, total_frames=length, video_fps=movie.fps)
     indices = torch.linspace(first, last, count).round().long().tolist()
     metadata = {"fps": movie.fps, "frames_indices": indices, "total_num_frames": length}
     metadata["video_backend"] = movie.backend
-    return Video(movie.frames(indices)), metadata, count / length * movie.fps
+    return _LazyVideo(movie.frames(indices)), metadata, count / length * movie.fps
 
 
-def fetch_file(file: Location | None, call: Call, element: Element) -> object:
+def fetch_file(file: Location | None, call: LibraryCall, element: Element) -> object:
     source, name = element["video"], file.name if file else "an opened video"
 
     def read_with(reader: Fetch, element: Element) -> object:
@@ -261,26 +266,26 @@ def fetch_file(file: Location | None, call: Call, element: Element) -> object:
     readers: dict[str, Fetch] = {
         key: partial(read_with, r) for key, r in call.module.VIDEO_READER_BACKENDS.items()
     }
-    # Only we can read what is open already, whichever reader it has chosen.
+    # None of the library's readers takes an opened decoder or animation, so ours replaces them all.
     for backend in ["torchcodec"] if file and is_locatable(source) else readers:
         readers[backend] = partial(_read, call.module, source, file)
     return _with_our_resize(call, {**element, "video": name}, name, VIDEO_READER_BACKENDS=readers)
 
 
-def fetch_all(image: Fetch, video: Fetch, call: Call, conversations: object) -> object:
-    """`process_vision_info`, which fetches with `image`, on several threads, and with `video`."""
+def fetch_all(image: Fetch, video: Fetch, call: LibraryCall, conversations: object) -> object:
+    """Run `process_vision_info`, and fetch its images afterwards, on several threads."""
     found = call.module.extract_vision_info
 
     def extract(conversations: object) -> list[Element]:
         return found([{"content": list(map(tidied, found(tidy_conversations(conversations))))}])
 
-    def later(element: Element, *args: object, **kwargs: object) -> Callable[[], object]:
+    def postpone(element: Element, *args: object, **kwargs: object) -> Callable[[], object]:
         if isinstance(source := element[image_key(element)], Image.Image):
             source.load()  # here, because one unloaded image may appear twice
         return partial(image, element, *args, **kwargs)
 
     jobs, *rest = call(
-        conversations, extract_vision_info=extract, fetch_image=later, fetch_video=video
+        conversations, extract_vision_info=extract, fetch_image=postpone, fetch_video=video
     )
     threads = 1 if is_off() else torch.get_num_threads()
     return (jobs and parallel_map(operator.call, jobs, threads), *rest)

@@ -1,84 +1,79 @@
-"""torchvision's first resize API on uint8: to float32, bicubic, clamp, round."""
+"""The resize that qwen-vl-utils applies to video frames, on our kernel.
+
+torchvision's v1 API converts the bytes to float32, resizes those, and then clamps and rounds them.
+"""
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from ...common.probes import first_use
-from ...engines.engine import Forced, forced
+from ...common.equality import identical
+from ...common.probes import probed
+from ...engines.engine import forced
+from ...engines.native.axes import Resize
 from ...engines.native.core import core, instruction_set
 from ...engines.native.float_axes import float_resize
-from ...engines.native.variants import TELLING_SIZES, Variant, candidates
+from ...engines.native.variants import PROBE_SIZES, Variant, candidates
 from ...engines.outputs import allocate
 from ...engines.portable import as_tensor
-from ...engines.threads import checking, parallel_map
+from ...engines.threads import parallel_map
 from ...plan.pictures import Picture, Size, size_of, whole
 from ...plan.plans import CPU, Frame
-from ...report.messages import say_once
 from ...sources.arrays import plain
 from ...sources.views import tensor_view, view_of
 
 
-def _by_torch(picture: Picture, size: Size) -> torch.Tensor:
+def _resized_by_torch(picture: Picture, size: Size) -> torch.Tensor:
     floats = as_tensor(plain(picture), CPU)[None, :3].float()
-    resized = torch.nn.functional.interpolate(floats, size, mode="bicubic", antialias=True)
-    return resized[0].clamp_(0, 255).round_()
+    return torch.nn.functional.interpolate(floats, size, mode="bicubic", antialias=True)[0]
 
 
-def _by_kernel(isa: str, variant: Variant, picture: Picture, out: NDArray[np.float32]) -> None:
-    size, resized = size_of(picture), size_of(out)
-    resize, _ = float_resize(isa, variant, "bicubic", size, resized, whole(resized), divisor=1)
-    core.write_rows(view_of(picture), resize, 0, out)
+def _kernel_resize(isa: str, variant: Variant, picture: Picture, size: Size) -> Resize:
+    return float_resize(isa, variant, "bicubic", size_of(picture), size, whole(size), divisor=1)[0]
 
 
 def _matches_torch(isa: str, variant: Variant) -> bool:
-    """Compared before rounding, which would hide a different order of summation."""
+    """Compare the values before rounding, which would hide a different order of summation."""
     random = np.random.default_rng(0)
     unchanged = np.array([[1, 0, 1]] * 3, np.float32)
-    for size, resized in TELLING_SIZES:
+    for size, resized in PROBE_SIZES:
         pixels = random.integers(0, 256, (3, *size), np.uint8)
-        floats = torch.from_numpy(pixels)[None].float()
-        expected = torch.nn.functional.interpolate(floats, resized, mode="bicubic", antialias=True)
         actual = np.empty((3, *resized), np.float32)
-        resize, _ = float_resize(isa, variant, "bicubic", size, resized, whole(resized), divisor=1)
         arguments = resized, (0, resized[0]), "float32", unchanged, actual, False
-        core.write_planes(view_of(pixels), resize, *arguments)
-        if not np.array_equal(actual, expected[0].numpy()):
+        core.write_planes(
+            view_of(pixels), _kernel_resize(isa, variant, pixels, resized), *arguments
+        )
+        if not identical(actual, _resized_by_torch(pixels, resized).numpy()):
             return False
     return True
 
 
-@cache
-def _checked_kernel(wanted: Forced) -> tuple[str, Variant] | None:
-    if (isa := instruction_set(wanted)) is None:
-        return None
-    with first_use, checking():
-        for variant in candidates("torch", "bicubic", floats=True):
-            if variant.fused_from and _matches_torch(isa, variant):
-                return isa, variant
-    say_once("the kernel lacks this build's float arithmetic, so torch resizes video frames.")
-    return None
+@probed("the kernel lacks this build's float arithmetic, so torch resizes video frames.")
+def _matching_variant(isa: str) -> Variant | None:
+    variants = candidates("torch", "bicubic", floats=True)
+    return next((v for v in variants if v.fused_from and _matches_torch(isa, v)), None)
 
 
-def levels_engine() -> str:
-    """The engine that `resize_to_levels` uses."""
-    return "native" if _checked_kernel(forced()) else "portable"
+def checked_kernel() -> tuple[str, Variant] | None:
+    """The instruction set and the variant to resize with. None if torch has to resize."""
+    isa = instruction_set(forced())
+    return (isa, variant) if isa and (variant := _matching_variant(isa)) else None
 
 
-def resize_to_levels(frames: Sequence[Frame], size: Size) -> torch.Tensor:
-    """The uint8 frames, loaded one at a time, as float32 (frame, channel, row, column)."""
+def resize_and_round(frames: Sequence[Frame], size: Size) -> torch.Tensor:
+    """Load uint8 frames one at a time, and resize them to float32 (frame, channel, row, column)."""
     out = allocate((len(frames), 3 * size[0] * size[1]), torch.float32, CPU).view(-1, 3, *size)
-    kernel, planes = _checked_kernel(forced()), tensor_view(out)
+    kernel, planes = checked_kernel(), tensor_view(out)
 
     def resize(index: int) -> None:
         picture = frames[index].load()
         if kernel:
-            _by_kernel(*kernel, picture, planes[index])
+            core.write_rows(
+                view_of(picture), _kernel_resize(*kernel, picture, size), 0, planes[index]
+            )
         else:
-            out[index] = _by_torch(picture, size)
+            out[index] = _resized_by_torch(picture, size).clamp_(0, 255).round_()
 
     threads = torch.get_num_threads() if kernel and not frames[0].in_order else 1
     parallel_map(resize, range(len(frames)), threads)

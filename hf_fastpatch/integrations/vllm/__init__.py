@@ -1,1 +1,1 @@
-"""What we add to vLLM. None of it imports vLLM: each part is handed what it builds on."""
+"""Wrappers for vLLM. None of them imports vLLM: each is given the objects that it wraps."""

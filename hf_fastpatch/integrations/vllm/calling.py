@@ -1,24 +1,21 @@
-"""Our step before vLLM calls a processor."""
+"""The wrapper of the method by which vLLM calls a transformers processor."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import copy_context
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-from ...attach.patching import cannot_attach
-from ...common.wrapping import Function, is_replaced
+from ...common.scope import run_in_scope
+from ...common.wrapping import Function, home_of, is_replaced, run_on_copy
 from ...processors import compat
-from ...processors.options import keeps_levels
+from ...report.messages import cannot_attach
 from ...report.switches import is_off
 
 
 @lru_cache(maxsize=16)
-def _lender(tokenizer_class: type) -> Function | None:
-    """What lends a tokenizer from vLLM's pool, if this class is the front of one."""
+def _pool_borrower(tokenizer_class: type) -> Function | None:
+    """If the class is vLLM's pool of tokenizers, the context manager that borrows one of them."""
     call = vars(tokenizer_class).get("__call__")
-    if not getattr(call, "__module__", "").startswith("vllm."):
+    if not home_of(call).startswith("vllm."):
         return None
     try:
         return inspect.getclosurevars(call).nonlocals["_borrow_from_pool"]  # type: ignore[arg-type]
@@ -27,28 +24,22 @@ def _lender(tokenizer_class: type) -> Function | None:
         return None
 
 
-@contextmanager
-def _with_one_tokenizer(processor: Any) -> Iterator[Any]:
-    """Our text step has to read a call's padding from the very tokenizer that made the call."""
-    own = vars(processor) if isinstance(processor, compat.ProcessorMixin) else {}
-    tokenizer_class: type = type(own.get("tokenizer"))
-    if is_off() or not (lend := _lender(tokenizer_class)) or is_replaced(processor.__call__):
-        yield processor
-        return
-    with lend() as tokenizer:
-        before = {**own, "tokenizer": tokenizer}
-        yield (copy := compat.copy_of(type(processor), **before))
-    # A few classes keep something of a call.
-    own.update({k: v for k, v in vars(copy).items() if k not in before or v is not before[k]})
+def _with_one_tokenizer(call: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Give the processor, which is `args[0]`, one tokenizer of the pool for the whole call.
+
+    Our wrapper of `__call__` reads the padding settings from the tokenizer that it has just used.
+    """
+    if args and isinstance(processor := args[0], compat.ProcessorMixin) and not is_off():
+        borrow = _pool_borrower(type(vars(processor).get("tokenizer")))  # type: ignore[arg-type]
+        if borrow and not is_replaced(processor.__call__):
+            with borrow() as tokenizer:
+                return run_on_copy(
+                    processor, lambda copy: call(copy, *args[1:], **kwargs), tokenizer=tokenizer
+                )
+    return call(*args, **kwargs)
 
 
-def call_processor(upstream: Function, context: object, /, *args: Any, **kwargs: Any) -> Any:
-    def call() -> Any:
-        keeps_levels.set(True)
-        if not args:
-            return upstream(context, **kwargs)
-        with _with_one_tokenizer(args[0]) as processor:
-            return upstream(context, processor, *args[1:], **kwargs)
-
-    # The variable is set in a copy of the context, so no interrupt can leave it set.
-    return copy_context().run(call)
+def call_processor(original: Function, context: object, /, *args: Any, **kwargs: Any) -> Any:
+    """If vLLM asks for unscaled bytes, it gets them whatever `output_dtype` says."""
+    call = partial(_with_one_tokenizer, partial(original, context), *args, **kwargs)
+    return run_in_scope(call, keeps_uint8=True)

@@ -1,113 +1,144 @@
-"""vLLM's own image loader, with its limits and errors, less its copies and repeated decoding."""
+"""A subclass of vLLM's image loader, which copies less and decodes a known file only if needed.
 
-import copy
+vLLM's own code still applies its limits and raises its errors. When a file comes again, vLLM
+normally finds its result in a cache and never reads its pixels, so we return a lazy image.
+"""
+
 import hashlib
 import inspect
 import pickle
-import threading
-from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
-from PIL import Image, ImageFile
+from PIL import ExifTags, Image, ImageFile
 
-from ...common.wrapping import rebound
-from .pictures import Deferred, opaque_as_rgb, own, upright
+from ...common.caching import Cache
+from ...common.scope import current_scope
+from ...common.wrapping import Function, copy_of, rebound
+from ...sources.images.lazy import LazyImage
+from ...sources.pillow_memory import blocks_of
 
-_BUDGET = "decoded_budget"
+_BUDGET = "decoded_budget"  # the loader's attribute that limits the pixels of a request
+_PRIVATE = "_loaded_by_hf_fastpatch"
+_OPAQUE = 0xFF000000  # the lowest value of an opaque pixel, as a little-endian number
+# A file's metadata can run to megabytes. So we remember many small headers and a few large ones,
+# which take at most 16 MiB together.
+_SMALL_HEADER, _SMALL_HEADERS = 1 << 10, 6144  # bytes, and how many
+_LARGE_HEADER, _LARGE_HEADERS = 128 << 10, 64
+
+
+def _mark_private(image: Image.Image) -> Image.Image:
+    """Mark an image that no caller of vLLM holds, and that vLLM therefore need not copy."""
+    setattr(image, _PRIVATE, True)
+    return image
+
+
+def _upright(normalize: Function, image: Image.Image) -> Image.Image:
+    """What vLLM's `normalize_image` gives, but without a copy if the image is upright."""
+    try:
+        image.load()
+        is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+    except Exception:  # as vLLM does, which then loads it again
+        return image
+    if is_turned or image.readonly:
+        return normalize(image)
+    return image._new(image.im)
+
+
+def normalize_image(original: Function, image: Image.Image, /) -> Image.Image:
+    """The wrapper of the function by which vLLM, after a cache miss, normalises an image again."""
+    return _upright(original, image) if hasattr(image, _PRIVATE) else original(image)
+
+
+def _opaque_as_rgb(image: object) -> Image.Image | None:
+    """Convert a wholly opaque RGBA image, as pasting it on a background would. None otherwise."""
+    if not isinstance(image, Image.Image) or image.mode != "RGBA" or not all(image.size):
+        return None
+    blocks = blocks_of(image)
+    if not blocks or any(b.transpose(1, 2, 0).view("<u4").min() < _OPAQUE for b in blocks):
+        return None
+    converted = image.convert("RGB")
+    converted.info = {}
+    return converted
 
 
 class _WithinLimits(BaseException):
-    """Ends vLLM's loading between its checks and its decoding. No handler there catches it."""
+    """Stops vLLM's loader after its checks and before it decodes. No handler there catches it."""
 
 
 def _stop(_: Image.Image) -> NoReturn:
     raise _WithinLimits
 
 
-def _key(loader: Any, data: bytes) -> bytes:
+def _key(loader: object, data: bytes) -> bytes:
     settings = {name: value for name, value in vars(loader).items() if name != _BUDGET}
     described = repr((settings, ImageFile.LOAD_TRUNCATED_IMAGES)).encode()
     return hashlib.sha256(data).digest() + hashlib.sha256(described).digest()
 
 
-def loader_class(stock: Any, with_bytes: type) -> type:
-    """Raises if this vLLM's loader is not the one that we know."""
-    load, convert, seen = stock.load_bytes, stock._convert_image_mode, Seen()
+def _pickled_header(loaded: Any) -> bytes:
+    """What a lazy image needs in order to take this one's place. Empty if none can."""
+    with suppress(pickle.PicklingError, TypeError, AttributeError):
+        if type(image := loaded.media) is Image.Image and image.mode == "RGB":
+            return pickle.dumps((image.size, image.info, loaded.io_config))
+    return b""
+
+
+def loader_class(original: Any, with_bytes: type) -> type:
+    """Make our subclass of vLLM's loader. Raises an error if that is not the one that we know."""
+    load, convert = original.load_bytes, original._convert_image_mode
     parameters = [*inspect.signature(load).parameters], [*inspect.signature(with_bytes).parameters]
     if parameters != (["self", "data"], ["media", "original_bytes", "io_config"]):
         raise TypeError(f"the image loader has other parameters: {parameters}")
     if missing := {"normalize_image", "_convert_image_mode", _BUDGET} - {*load.__code__.co_names}:
         raise AttributeError(f"the image loader does not use {sorted(missing)}")
+    small, large = Cache[bytes](_SMALL_HEADERS), Cache[bytes](_LARGE_HEADERS)
+    was_decoded_late = Cache[bool](_SMALL_HEADERS)
 
-    def decode(loader: Any, data: bytes) -> Any:
-        normalize = partial(upright, load.__globals__["normalize_image"])
+    def header_of(key: bytes, read: Callable[[], bytes]) -> bytes:
+        in_large = partial(large.get, key, read, lambda h: _SMALL_HEADER < len(h) <= _LARGE_HEADER)
+        return small.get(key, in_large, lambda h: 0 < len(h) <= _SMALL_HEADER)
+
+    def decode(loader: object, data: bytes) -> Any:
+        normalize = partial(_upright, load.__globals__["normalize_image"])
         loaded = rebound(load, normalize_image=normalize)(loader, data)
         if isinstance(loaded.media, Image.Image):
-            own(loaded.media)
+            _mark_private(loaded.media)
         return loaded
 
-    def decode_late(loader: Any, data: bytes, key: bytes) -> Image.Image:
-        # vLLM's cache is off, or has dropped it. Its pool of loaders is the better place then.
-        seen.never_defer(key)
-        loader = copy.copy(loader)
-        setattr(loader, _BUDGET, None)  # the request has been charged
-        return decode(loader, data).media
+    def decode_late(loader: object, data: bytes, key: bytes, _: LazyImage) -> Image.Image:
+        # vLLM's cache is off, or has dropped this file. From now on we decode it at once, since
+        # that happens on vLLM's loading threads.
+        was_decoded_late.get(key, lambda: True)
+        # The pixels have been charged to the request's budget already.
+        return decode(copy_of(loader, **{_BUDGET: None}), data).media
 
-    def load_bytes(loader: Any, data: bytes) -> Any:
-        if stock.load_bytes is not load:  # someone has replaced it since
-            return stock.load_bytes(loader, data)
-        # Only bytes that have decoded before can wait, so a bad file fails here as it always does.
-        if not (known := seen.get(key := _key(loader, data))):
-            loaded = decode(loader, data)
-            if type(image := loaded.media) is Image.Image and image.mode == "RGB":
-                seen.add(key, (image.size, image.info, loaded.io_config))
-            return loaded
+    def load_bytes(loader: object, data: bytes) -> Any:
+        if original.load_bytes is not load or current_scope().bypass:
+            return original.load_bytes(loader, data)
+        key, decoded = _key(loader, data), []
+        if was_decoded_late.get(key, lambda: False, keep=bool):
+            return decode(loader, data)
+
+        def read_header() -> bytes:
+            decoded.append(decode(loader, data))
+            return _pickled_header(decoded[0])
+
+        # Only a file that has decoded before is lazy, so a bad one always raises its error here.
+        header = header_of(key, read_header)
+        if decoded:
+            return decoded[0]
         with suppress(_WithinLimits):
             return rebound(load, normalize_image=_stop)(loader, data)
-        size, info, io_config = known
-        deferred = Deferred(size, info, partial(decode_late, loader, data, key))
-        return with_bytes(own(deferred), data, io_config)
+        size, info, io_config = pickle.loads(header)
+        image = LazyImage(size, info, partial(decode_late, loader, data, key))
+        return with_bytes(_mark_private(image), data, io_config)
 
-    def convert_mode(loader: Any, image: Any) -> Any:
-        return (loader.image_mode == "RGB" and opaque_as_rgb(image)) or convert(loader, image)
+    def convert_mode(loader: Any, image: Image.Image) -> Image.Image:
+        is_ours = loader.image_mode == "RGB" and not current_scope().bypass
+        return (is_ours and _opaque_as_rgb(image)) or convert(loader, image)
 
     body = {"load_bytes": load_bytes, "_convert_image_mode": convert_mode}
-    return type(stock.__name__, (stock,), body)
-
-
-_MOST_BYTES = 16 << 20
-_ENTRY_BYTES = 256  # besides its facts
-_LARGEST_FACTS = 256 << 10  # a file's metadata can run to megabytes
-
-
-class Seen:
-    """The least recently used go first. Facts are kept pickled, so each reader has its own."""
-
-    def __init__(self) -> None:
-        self._facts: OrderedDict[bytes, bytes] = OrderedDict()
-        self._bytes, self._lock = 0, threading.Lock()
-
-    def get(self, key: bytes) -> Any:
-        with self._lock:
-            if (facts := self._facts.get(key)) is not None:
-                self._facts.move_to_end(key)
-        return pickle.loads(facts) if facts else None
-
-    def add(self, key: bytes, facts: object) -> None:
-        with suppress(pickle.PicklingError, TypeError, AttributeError):
-            if len(pickled := pickle.dumps(facts)) <= _LARGEST_FACTS and key not in self._facts:
-                self._put(key, pickled)
-
-    def never_defer(self, key: bytes) -> None:
-        self._put(key, b"")
-
-    def _put(self, key: bytes, facts: bytes) -> None:
-        with self._lock:
-            if (before := self._facts.pop(key, None)) is not None:
-                self._bytes -= len(before) + _ENTRY_BYTES
-            self._facts[key] = facts
-            self._bytes += len(facts) + _ENTRY_BYTES
-            while self._bytes > _MOST_BYTES:
-                self._bytes -= len(self._facts.popitem(last=False)[1]) + _ENTRY_BYTES
+    return type(original.__name__, (original,), body)

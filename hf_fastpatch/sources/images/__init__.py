@@ -1,1 +1,1 @@
-"""Image files and Pillow images as pictures."""
+"""Reads image files and Pillow images."""

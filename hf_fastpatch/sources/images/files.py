@@ -1,110 +1,106 @@
-"""The one reader of image files. It measures them at once, and decodes them in their turn."""
+"""Opens image files. It reads their sizes at once, and decodes their pixels when needed."""
 
 import io
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
-from ...common.probes import first_use
-from ...plan.pictures import SIDEWAYS, Stored, size_of
+from ...common.caching import Cache
+from ...common.equality import identical
+from ...common.probes import probed, run_isolated
+from ...plan.pictures import SIDEWAYS, Picture, Pixels, Stored, size_of
 from ...plan.plans import Frame
 from ...report.messages import has_told_of_difference, tell_of_difference
 from ...report.switches import is_off, is_strict
 from ..arrays import as_image, plain
 from ..errors import BadImageData, ForbiddenImage, MissingImage, OversizedImage, UnreadableImage
-from ..locations import FetchUrl, is_url, locate
-from ..paths import read_regular_file, why_no_media
+from ..locations import FetchUrl, is_url, locate, read_regular_file, why_no_media
 from ..views import view_of
-from . import depths, headers, jpeg, png
-from . import png as quick_png
+from . import headers, jpeg, modes, png
 from .headers import DEEP, PARTIAL_FRAME
-from .modes import hides_colour, on_white, white_blend
+from .lazy import LazyImage
 
 _ADVICE = "Give the path, URL, base64 or bytes of a complete image file."
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"mif1", b"msf1")
-# Decoders of these formats differ in their pixels, so upstream's own comes first.
+# Decoders of these formats give different pixels, so upstream's decoder is tried first.
 _LOOSELY_SPECIFIED = ("AVIF", "HEIF")
 _BYTES_IN_SIXTEEN = "8-bit values stored in 16 bits"
 _LARGEST_COMPARED = 1 << 24  # pixels
 
 
 class Loader(NamedTuple):
-    """How the code that we stand in for reads files."""
+    """How the original code, in transformers or qwen-vl-utils, downloads and decodes a file."""
 
     name: str
     fetch_url: FetchUrl
-    decode: Callable[[bytes], Any]  # a Pillow image, or a channels-first tensor
+    decode: Callable[[bytes], Any]  # gives a Pillow image, or a channels-first tensor
 
     def gives_tensors(self) -> bool:
-        """Such a loader does not go through Pillow, and so has no limit on the pixels."""
-        with suppress(Exception):
-            return _gives_tensors(self)
-        return False
+        """Whether it decodes to tensors. It then avoids Pillow, and Pillow's limit on pixels."""
+        return bool(_gives_tensors(self))
 
 
-# These two let the loader's errors through, so that a passing one, such as a time-out, is not
-# cached as the answer.
-@cache
+@probed()
 def _turns_by_xmp(loader: Loader) -> bool:
-    file = io.BytesIO()
-    Image.new("RGB", (2, 1)).save(file, "JPEG", xmp=b'<x tiff:Orientation="6"/>')
-    with first_use:
-        return size_of(loader.decode(file.getvalue())) == (2, 1)
+    """Whether the loader obeys an orientation in XMP metadata, as well as one in EXIF."""
+    Image.new("RGB", (2, 1)).save(file := io.BytesIO(), "JPEG", xmp=b'<x tiff:Orientation="6"/>')
+    return size_of(loader.decode(file.getvalue())) == (2, 1)
 
 
-@cache
+@probed()
 def _gives_tensors(loader: Loader) -> bool:
     Image.new("RGB", (1, 1)).save(file := io.BytesIO(), "JPEG")
-    with first_use:
-        return isinstance(loader.decode(file.getvalue()), torch.Tensor)
+    return isinstance(loader.decode(file.getvalue()), torch.Tensor)
 
 
-def _upstreams(loader: Loader, content: bytes) -> Any:
-    """What upstream's loader gives, or None if it refuses."""
-    with first_use, suppress(Exception):  # it imports its decoder when it needs one
-        return loader.decode(content)
+def _decoded_by_upstream(loader: Loader, content: bytes) -> Pixels | None:
+    """What upstream's loader gives, or None if it raises an error."""
+    with suppress(Exception):
+        return run_isolated(partial(loader.decode, content))  # it may import its decoder
     return None
 
 
-def _pixels(picture: Any) -> Any:
-    if isinstance(picture, torch.Tensor):
+def _as_array(picture: Picture) -> NDArray[Any]:
+    if isinstance(picture, torch.Tensor):  # it may have other than three channels
         return picture.numpy()
     return np.hstack(view_of(plain(picture)).parts)
 
 
-_read_alike: set[object] = set()
+# The kinds of file that upstream has been seen to read as we do.
+_read_alike: Cache[bool | None] = Cache(256)
 
 
-class FileImage(Image.Image):
+class FileImage(LazyImage):
     """A file's first frame: upright, in 8-bit RGB, with transparency on white.
 
     It is a Pillow image so that it passes transformers' checks between `fetch_images` and
-    `preprocess`. Using it as one loads it. Our engines take its `frame`, and drop the pixels after.
+    `preprocess`. Using it as one loads it. Our engines call `frame`, which keeps no pixels.
     """
 
-    pending = _in_low_bytes = False
+    _in_low_bytes = False
 
     def __init__(self, name: str, content: bytes, loader: Loader) -> None:
-        super().__init__()
         self.name, self._original, self._loader = name, content, loader
         self._content, header = headers.open_header(content, loader.gives_tensors)
         self.pages = headers.pages(header) if header.format == "TIFF" else [0]
         header.seek(self.pages[0])
-        by_xmp = headers.has_xmp(header) and _turns_by_xmp(loader)
+        by_xmp = bool(headers.has_xmp(header) and _turns_by_xmp(loader))
         self._orientation = headers.orientation(header, by_xmp)
         self.traits = headers.traits(header, self._content, self._orientation != 1)
         self.file_format, self.file_mode = header.format, header.mode
-        self.file_info, self.unscaled = header.info.copy(), depths.unscaled_kind(header)
-        # Other formats' headers hold a decoder's memory, or have been moved through their frames.
+        self.file_info, self.unscaled = header.info.copy(), modes.unscaled_kind(header)
+        # Other formats are opened again, as their headers hold a decoder's memory, or have been
+        # moved through their frames.
         self._unread = [header] if header.format in ("JPEG", "PNG") else []
-        self._size = header.size[::-1] if self._orientation in SIDEWAYS else header.size
-        self._mode, self.pending = "RGB", True
+        size = header.size[::-1] if self._orientation in SIDEWAYS else header.size
+        super().__init__(size, {}, lambda image: as_image(image.decode(for_kernel=False)))
 
     def _open(self) -> Image.Image:
         with suppress(IndexError):
@@ -113,15 +109,17 @@ class FileImage(Image.Image):
         image.seek(self.pages[0])
         return image
 
-    def _decode_quickly(self, image: Image.Image, may_stall: bool = False) -> Any:
-        """As (channel, row, column), or None."""
-        if (pixels := quick_png.decode_plain(self._content, image, may_stall)) is None:
+    def _decode_quickly(
+        self, image: Image.Image, may_stall: bool = False
+    ) -> NDArray[np.uint8] | None:
+        """Decode a PNG with kornia-rs, as (channel, row, column). None if it cannot."""
+        if (pixels := png.decode_plain(self._content, image, may_stall)) is None:
             return None
         planes = pixels.transpose(2, 0, 1)
         return np.broadcast_to(planes, (3, *planes.shape[1:])) if len(planes) == 1 else planes
 
     def _decode_png(self, image: Image.Image, threads: int) -> Any:
-        """Each decoder forgives faults that the other does not, so both have their turn."""
+        """Try both decoders, because each tolerates some faults that the other does not."""
         # The faster decoder holds the GIL, so Pillow overtakes it on three threads.
         if threads < 3 and (pixels := self._decode_quickly(image)) is not None:
             return pixels
@@ -135,14 +133,17 @@ class FileImage(Image.Image):
 
     def _decode(self, threads: int, for_kernel: bool) -> Stored:
         image = self._open()
-        deep_colour = DEEP in self.traits and depths.has_deep_colour(image)
+        deep_colour = DEEP in self.traits and modes.has_deep_colour(image)
         if image.format == "PNG":
             pixels = self._decode_png(image, threads)
             if pixels is not image:
-                blend = white_blend() if len(pixels) == 4 else None
+                blend = modes.white_blend() if len(pixels) == 4 else None
                 return Stored(pixels, self._orientation, blend)
             if not (ImageFile.LOAD_TRUNCATED_IMAGES or png.has_all_rows(self._content, image)):
-                if is_strict() and (theirs := _upstreams(self._loader, self._original)) is not None:
+                if (
+                    is_strict()
+                    and (theirs := _decoded_by_upstream(self._loader, self._original)) is not None
+                ):
                     return Stored(theirs)
                 raise ValueError("it is truncated or damaged, and some of its rows are lost")
         if for_kernel and (pixels := jpeg.decode_into_kept_memory(image)) is not None:
@@ -150,34 +151,40 @@ class FileImage(Image.Image):
         image.load()
         if image.format == "PPM" and image.mode == "I":  # how Pillow opens 16-bit PGM
             image = image.convert("I;16")
-        low = depths.colour_in_low_bytes(self.name, image, self._open) if deep_colour else None
-        if low or (image.mode.startswith("I;16") and depths.fits_in_bytes(image)):
+        low = modes.colour_in_low_bytes(self.name, image, self._open) if deep_colour else None
+        if low or (image.mode.startswith("I;16") and modes.fits_in_bytes(image)):
             self._in_low_bytes = True
-        return on_white(low or image, self._orientation, self.name)
+        return modes.on_white(low or image, self._orientation, self.name)
 
     def holds_bytes(self) -> bool:
-        """Whether `unscaled` values run from 0 to 255."""
+        """Whether a file of floats or of signed or 32-bit integers holds values from 0 to 255."""
         with suppress(OSError, ValueError):
-            return depths.is_plainly_bytes(self._open())
+            return modes.is_plainly_bytes(self._open())
         return False
 
+    def _upstream_agrees(self, picture: Stored) -> bool | None:
+        """None if upstream refuses the file, which says nothing of other files of its kind."""
+        if picture.blend is not None and self.width * self.height > _LARGEST_COMPARED:
+            return False
+        theirs = _decoded_by_upstream(self._loader, self._original)
+        return None if theirs is None else identical(_as_array(picture), _as_array(theirs))
+
     def _tell_if_upstream_differs(self, picture: Stored) -> None:
-        """Upstream decodes one file of each kind too, until one of them differs."""
-        traits = [_BYTES_IN_SIXTEEN if t == DEEP and self._in_low_bytes else t for t in self.traits]
-        kind = self._loader, self.file_format, self.file_mode, *traits
-        if not self.traits or kind in _read_alike or has_told_of_difference():
+        """Have upstream decode one file of each kind too, until one of them differs."""
+        if not self.traits or has_told_of_difference():
             return
-        if picture.blend is None or self.width * self.height <= _LARGEST_COMPARED:
-            if (theirs := _upstreams(self._loader, self._original)) is None:
-                return  # a refusal says nothing of the next file
-            if np.array_equal(_pixels(theirs), _pixels(picture)):
-                if PARTIAL_FRAME not in traits:  # that depends on each file's palette
-                    _read_alike.add(kind)
-                return
-        tell_of_difference(self.name, traits, self._loader.name)
+        traits = [_BYTES_IN_SIXTEEN if t == DEEP and self._in_low_bytes else t for t in self.traits]
+        agrees = _read_alike.get(
+            (self._loader, self.file_format, self.file_mode, *traits),
+            partial(self._upstream_agrees, picture),
+            # With a partial frame, the answer depends on each file's palette.
+            keep=lambda agrees: bool(agrees) and PARTIAL_FRAME not in traits,
+        )
+        if agrees is False:
+            tell_of_difference(self.name, traits, self._loader.name)
 
     def decode(self, threads: int = 1, for_kernel: bool = True) -> Stored:
-        """`threads` is the number that are decoding files at this time."""
+        """Decode the file. `threads` is the number of threads that are decoding files now."""
         try:
             picture = self._decode(threads, for_kernel)
             if size_of(picture) != (self.height, self.width):
@@ -186,29 +193,26 @@ class FileImage(Image.Image):
             raise
         except Exception as error:  # Pillow's plugins raise many types
             raise UnreadableImage(f"cannot read {self.name}: {error}. {_ADVICE}") from error
-        if picture.blend is not None and not hides_colour(picture.pixels):
+        if picture.blend is not None and not modes.hides_colour(picture.pixels):
             picture = replace(picture, blend=None)
             self.traits = [trait for trait in self.traits if trait != "transparency"]
         self._tell_if_upstream_differs(picture)
         return picture
 
     def frame(self, name: str, files: int) -> Frame:
-        """`files` is the number of them in the call."""
+        """A frame that decodes the file. `files` is the number of files in the call."""
         load = partial(self.decode, min(files, torch.get_num_threads()))
         return Frame(name, (self.height, self.width), load, slow_to_load=True)
-
-    def load(self) -> Any:
-        if self.pending:
-            self.im = as_image(self.decode(for_kernel=False)).im
-            self.pending = False
-        return super().load()
 
 
 def _read(name: str, path: str) -> bytes:
     try:
         return read_regular_file(path)
     except (OSError, ValueError) as error:
-        kinds: Any = {FileNotFoundError: MissingImage, PermissionError: ForbiddenImage}
+        kinds: dict[type, type[Exception]] = {
+            FileNotFoundError: MissingImage,
+            PermissionError: ForbiddenImage,
+        }
         cause = getattr(error, "strerror", None) or error
         raise kinds.get(type(error), UnreadableImage)(
             f"cannot read {name}: {cause}. {_ADVICE}"
@@ -240,7 +244,7 @@ def _why_oversized(name: str, error: Exception) -> str:
     )
 
 
-def _is_upstreams_to_read(image: FileImage) -> bool:
+def _is_left_to_upstream(image: FileImage) -> bool:
     if is_off():
         return True
     if image.unscaled:
@@ -251,8 +255,8 @@ def _is_upstreams_to_read(image: FileImage) -> bool:
     return is_strict() if is_special else image.file_format in _LOOSELY_SPECIFIED
 
 
-def open_image(source: Any, loader: Loader) -> Any:
-    """A `FileImage` of anything that `is_locatable`, with the bytes that the file holds now.
+def open_image(source: object, loader: Loader) -> Any:
+    """Read the file that `source` names, and return it as a `FileImage` that is not yet decoded.
 
     Where upstream's loader has to decode the file, its own result is returned.
     """
@@ -270,11 +274,14 @@ def open_image(source: Any, loader: Loader) -> Any:
             "that runs a program. If you trust the file, convert it to PNG first."
         ) from None
     except Exception as error:  # Pillow's plugins raise many types
-        if (theirs := _upstreams(loader, content)) is not None:
+        if (theirs := _decoded_by_upstream(loader, content)) is not None:
             return theirs
         raise refusal(_why_unreadable(name, content, error)) from error
 
-    if _is_upstreams_to_read(image) and (theirs := _upstreams(loader, content)) is not None:
+    if (
+        _is_left_to_upstream(image)
+        and (theirs := _decoded_by_upstream(loader, content)) is not None
+    ):
         return theirs
     if len(image.pages) > 1:
         raise BadImageData(

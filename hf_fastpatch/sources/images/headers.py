@@ -1,4 +1,4 @@
-"""What an image file's header says of its picture."""
+"""Reads an image file's header: its size, its orientation, and what upstream would misread."""
 
 import io
 import struct
@@ -8,8 +8,7 @@ from contextlib import suppress
 from PIL import ExifTags, Image
 
 from . import png
-from .depths import has_deep_colour
-from .modes import has_transparency
+from .modes import has_deep_colour, has_transparency
 
 Image.init()  # Pillow would otherwise import its plugins in the middle of a call
 
@@ -24,7 +23,7 @@ DEEP, PARTIAL_FRAME = "more than 8 bits", "a frame that does not match its canva
 
 
 class TooManyPixels(Image.DecompressionBombError):
-    """Over `MOST_PIXELS`, rather than over Pillow's guard."""
+    """The image exceeds our own limit, `MOST_PIXELS`, and not Pillow's."""
 
 
 class StartsProgram(Exception):
@@ -32,7 +31,7 @@ class StartsProgram(Exception):
 
 
 def _open_unguarded(content: bytes) -> Image.Image | None:
-    """Pillow's guard is in `Image.open`, and its switch is shared with the whole process."""
+    """Open without `Image.open`, whose limit on pixels can only be lifted for all threads."""
     for name in ("JPEG", "PNG", "WEBP"):
         factory, accepts = Image.OPEN.get(name, (None, None))
         if factory and accepts and accepts(content[:16]) is True:
@@ -112,7 +111,7 @@ def _has_partial_frame(header: Image.Image, content: bytes) -> bool:
 
 
 def traits(header: Image.Image, content: bytes, turned: bool) -> list[str]:
-    """Whatever about a file some version of upstream misreads."""
+    """The features of a file that some version of upstream misreads, in words."""
     found = {
         "transparency": has_transparency(header),
         "an EXIF orientation": turned,

@@ -1,12 +1,13 @@
-"""Has Pillow decode a JPEG into memory that we keep."""
+"""Has Pillow decode a JPEG into a pooled buffer, which saves the page faults of a new one."""
 
-from functools import cache
 from io import BytesIO
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
+from ...common.equality import identical
+from ...common.probes import probed
 from ..kept_memory import SMALLEST_POOLED, kept_array
 
 
@@ -20,20 +21,15 @@ def _decode(image: Image.Image) -> NDArray[np.uint8]:
     return planes[:3] if depth == 4 else np.broadcast_to(planes, (3, *planes.shape[1:]))
 
 
-@cache
+@probed()
 def _pillow_takes_our_memory() -> bool:
     noise = np.random.default_rng(0).integers(0, 256, (9, 11, 3), np.uint8)
     Image.fromarray(noise).save(file := BytesIO(), "JPEG")
-    try:
-        return np.array_equal(
-            _decode(Image.open(file)).transpose(1, 2, 0), np.asarray(Image.open(file))
-        )
-    except (AttributeError, TypeError, ValueError):
-        return False
+    return identical(_decode(Image.open(file)).transpose(1, 2, 0), np.asarray(Image.open(file)))
 
 
 def decode_into_kept_memory(image: Image.Image) -> NDArray[np.uint8] | None:
-    """An unread file as (channel, row, column). None leaves it to be loaded in the usual way."""
+    """Decode an unloaded JPEG as (channel, row, column). None if it must be loaded as usual."""
     is_large = 4 * image.width * image.height >= SMALLEST_POOLED
     # The rows that a truncated file lacks would show an earlier picture.
     is_whole = not ImageFile.LOAD_TRUNCATED_IMAGES

@@ -1,19 +1,18 @@
-"""What is particular to PNG files: their metadata and their checksums."""
+"""PNG files: their metadata, their checksums, and a decoder that is faster than Pillow's."""
 
 import struct
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ...common.probes import first_use
+from ...common.probes import probed
 
 try:
     import deflate
@@ -25,7 +24,7 @@ _END = b"\0\0\0\0IEND\xaeB`\x82"
 _TEXT = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
 DEPTH_AT, INTERLACE_AT = 24, 28
 _SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # in a pixel, by colour type
-# Each pass of an interlaced file: its first column and row, and its steps across and down.
+# Each pass of an interlaced file: its first column and row, and its spacing across and down.
 _PASSES = (
     (0, 0, 8, 8),
     (4, 0, 8, 8),
@@ -44,7 +43,7 @@ class _Chunk(NamedTuple):
 
 
 def with_metadata_first(content: bytes, keep_text: bool = True) -> bytes:
-    """The same picture, in which Pillow finds the orientation without decoding the pixels."""
+    """Move the metadata before the pixels, so Pillow finds the orientation without decoding."""
     head: list[memoryview] = []
     body: list[memoryview] = []
     changed, at = False, len(SIGNATURE)
@@ -79,7 +78,7 @@ def offset_of_rows(content: bytes) -> int | None:
     return next((chunk.offset for chunk in _chunks(content, b"IDAT")), None)
 
 
-def is_intact(content: bytes) -> bool:
+def is_undamaged(content: bytes) -> bool:
     """Whether the chunks with its rows have the right checksums, and it goes on to its end."""
     return content.endswith(_END) and all(
         content.startswith(zlib.crc32(data, zlib.crc32(b"IDAT")).to_bytes(4), offset + len(data))
@@ -119,7 +118,7 @@ def has_all_rows(content: bytes, decoded: Image.Image) -> bool:
     """
     if is_verified(content):
         return True
-    if deflate is None and is_intact(content) and not decoded.info.get("interlace"):
+    if deflate is None and is_undamaged(content) and not decoded.info.get("interlace"):
         # zlib can take as long again as Pillow did, so here Pillow's own checks have to do.
         last_row = decoded.crop((0, decoded.height - 1, *decoded.size))
         if any(last_row.tobytes()):
@@ -134,28 +133,25 @@ def has_all_rows(content: bytes, decoded: Image.Image) -> bool:
     except zlib.error:
         return False
     # Where the checksum of the rows was not reached, those of their chunks must hold.
-    return found >= needed and (stream.eof or is_intact(content))
+    return found >= needed and (stream.eof or is_undamaged(content))
 
 
 _MODES = {"L": "mono", "RGB": "rgb", "RGBA": "rgba"}
-# It holds the GIL throughout. These costs are fitted to screenshots, pages, photos and noise.
+# kornia-rs holds the GIL while it decodes. These estimates of its time are fitted to screenshots,
+# pages, photos and noise.
 _SECONDS_FOR_A_VALUE, _SECONDS_FOR_A_COMPRESSED_BYTE = 0.8e-9, 9e-9
 _LONGEST_STALL = 0.02  # seconds
 
 
-@cache
-def _decoder() -> Any:
-    try:
-        with first_use:
-            return import_module("kornia_rs").io.decode_image_png_u8
-    except ImportError:
-        return None
+@probed()
+def _decoder() -> Callable[..., NDArray[np.uint8]]:
+    return import_module("kornia_rs").io.decode_image_png_u8
 
 
 def _would_stall_others(content: bytes, header: Image.Image) -> bool:
     values = header.width * header.height * len(header.mode)
     seconds = values * _SECONDS_FOR_A_VALUE + len(content) * _SECONDS_FOR_A_COMPRESSED_BYTE
-    # Our own helpers wait for work, or work for this same call.
+    # Our own helper threads do not count: they are idle, or work for this same call.
     return (
         seconds > _LONGEST_STALL
         and sum(t.name != "hf_fastpatch" for t in threading.enumerate()) > 1
@@ -170,7 +166,7 @@ def is_plain(header: Image.Image) -> bool:
 def decode_plain(
     content: bytes, header: Image.Image, may_stall: bool = False
 ) -> NDArray[np.uint8] | None:
-    """A plain, undamaged 8-bit file as (row, column, channel). None leaves any other to Pillow."""
+    """Decode a plain, undamaged 8-bit file as (row, column, channel). None for any other."""
     if not is_plain(header) or content[DEPTH_AT] != 8 or content[INTERLACE_AT]:
         return None
     if (not may_stall and _would_stall_others(content, header)) or not (decode := _decoder()):
@@ -179,5 +175,5 @@ def decode_plain(
         if not is_verified(content):  # kornia-rs ignores the checksum of the rows
             return None
         return np.atleast_3d(decode(content, header.size[::-1], _MODES[header.mode]))
-    except Exception:  # it has no type of its own
+    except Exception:  # kornia-rs has no error type of its own
         return None

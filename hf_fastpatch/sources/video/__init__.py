@@ -1,1 +1,1 @@
-"""Video files, decoders and animations as frames."""
+"""Reads video files, opened decoders and animations, one frame at a time."""

@@ -1,8 +1,8 @@
-"""Animations that Pillow has opened."""
+"""Reads the frames of animations, such as GIFs, with Pillow."""
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeGuard
 
@@ -27,7 +27,7 @@ def name_of(animation: Image.Image) -> str:
 
 
 def file_of(animation: Image.Image) -> Location | None:
-    """Pillow keeps a GIF's or a PNG's file open, and of the other formats only the name."""
+    """Its file, if known. Pillow keeps a GIF or a PNG open, but only the name of any other."""
     with suppress(AttributeError, OSError, ValueError):
         return Location(name_of(animation), locate(animation._fp, str.encode).content)  # type: ignore[attr-defined]
     path = os.fsdecode(getattr(animation, "filename", ""))
@@ -43,7 +43,7 @@ def open_animation(file: Location) -> Image.Image | None:
     return None
 
 
-def _visits(animation: Image.Image, indices: Any) -> Iterator[Image.Image]:
+def _seek_each(animation: Image.Image, indices: Iterable[int]) -> Iterator[Image.Image]:
     position = animation.tell()
     try:
         for index in indices:
@@ -55,9 +55,9 @@ def _visits(animation: Image.Image, indices: Any) -> Iterator[Image.Image]:
 
 
 def seconds_of_each_frame(animation: Image.Image) -> list[float]:
-    frames = _visits(animation, range(animation.n_frames))  # type: ignore[attr-defined]
+    frames = _seek_each(animation, range(animation.n_frames))  # type: ignore[attr-defined]
     return [(frame.info.get("duration") or _UNSTATED_MILLISECONDS) / 1000 for frame in frames]
 
 
 def pictures_of(animation: Image.Image, indices: list[int]) -> Iterator[Picture]:
-    return (on_white(frame.copy()) for frame in _visits(animation, indices))
+    return (on_white(frame.copy()) for frame in _seek_each(animation, indices))

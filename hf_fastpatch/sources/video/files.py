@@ -1,8 +1,8 @@
-"""Every way of giving a video that is not decoded yet, opened as a `Movie`."""
+"""Opens a video file, a decoder or an animation as a `Movie`, without decoding it."""
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,10 +13,9 @@ from PIL import Image
 
 from ...plan.pictures import Size
 from ...plan.plans import Frame
-from ..locations import FetchUrl, Location, is_locatable, locate
-from ..paths import utf8_name
+from ..locations import FetchUrl, Location, is_locatable, locate, utf8_name
 from . import animations
-from .decoder import is_decoder, naming, no_decoder, opened, torchcodec_decoders
+from .decoder import explaining_errors, is_decoder, no_decoder, opened, torchcodec_decoders
 from .streams import Stream, as_numbers, frames_in_turn
 
 
@@ -25,21 +24,23 @@ class MissingVideo(FileNotFoundError, TypeError):
 
 
 class Movie(NamedTuple):
+    """An opened video, whose frames are decoded only when they are loaded."""
+
     name: str
     length: int  # in frames
     fps: float
     seconds: float
     size: Size
     backend: str
-    frames: Callable[[Any], list[Frame]]  # at the given indices
+    frames: Callable[[Sequence[int]], list[Frame]]  # at the given indices
 
 
 def is_video_file(value: object) -> bool:
     return is_locatable(value) or is_decoder(value) or animations.is_animation(value)
 
 
-def locate_video(source: Any, fetch_url: FetchUrl) -> Location | None:
-    """The file of anything that `is_video_file`. Something that is open already may have none."""
+def locate_video(source: object, fetch_url: FetchUrl) -> Location | None:
+    """Find a video's file. An opened decoder has none, and an opened animation may have none."""
     if is_decoder(source):
         return None
     if isinstance(source, Image.Image):
@@ -54,7 +55,7 @@ def locate_video(source: Any, fetch_url: FetchUrl) -> Location | None:
 
 @contextmanager
 def as_path(file: Location) -> Iterator[str]:
-    """For readers that take nothing else."""
+    """A path to the file, which is a temporary one if we hold only its bytes."""
     if isinstance(file.content, str):
         with utf8_name(file.content) as name:
             yield name
@@ -76,7 +77,7 @@ def _by_pillow(name: str, animation: Image.Image) -> Movie:
     times, size = animations.seconds_of_each_frame(animation), animation.size[::-1]
     pictures, seconds = partial(animations.pictures_of, animation), round(sum(times), 6)
 
-    def frames(indices: Any) -> list[Frame]:
+    def frames(indices: Sequence[int]) -> list[Frame]:
         numbers = [range(len(times))[number] for number in as_numbers(indices)]
         return frames_in_turn(name, size, pictures, numbers)
 
@@ -84,7 +85,7 @@ def _by_pillow(name: str, animation: Image.Image) -> Movie:
 
 
 def open_movie(source: Any, file: Location | None, threads: int) -> Movie:
-    """`file` is what `locate_video` made of `source`.
+    """Open `source`, for which `locate_video` has returned `file`.
 
     Pillow reads the animations that torchcodec cannot, such as WebP.
     """
@@ -96,7 +97,7 @@ def open_movie(source: Any, file: Location | None, threads: int) -> Movie:
     try:
         if (decoders := torchcodec_decoders()) is None:
             raise ImportError(f"cannot read the video {file.name}: {no_decoder()}")
-        with naming(file):
+        with explaining_errors(file):
             decoder = opened(decoders.VideoDecoder, file, num_ffmpeg_threads=threads)
             return _by_torchcodec(file, decoder, threads, is_users=False)
     except (ImportError, RuntimeError, ValueError):
@@ -106,7 +107,7 @@ def open_movie(source: Any, file: Location | None, threads: int) -> Movie:
 
 
 def probe_file() -> Location:
-    """Six frames of noise, for the checks before a first use."""
+    """A video of six frames of noise, for probes."""
     frames = np.random.default_rng(0).integers(0, 256, (6, 36, 32), np.uint8)
     body = b"".join(b"FRAME\n" + frame.tobytes() for frame in frames)
     return Location("a probe", b"YUV4MPEG2 W32 H24 F2:1 Ip A1:1 C420jpeg\n" + body)

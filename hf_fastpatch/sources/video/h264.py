@@ -1,6 +1,6 @@
 """Reads from H.264's headers which pictures others depend on, and in what order they are shown.
 
-Only the plainest streams are understood. For any other, `Doubt` says what was met.
+Only the plainest streams are understood. Any other raises `UnsafeToSkip`, with the reason.
 """
 
 from collections.abc import Iterator
@@ -12,23 +12,23 @@ _BASELINE, _MAIN, _HIGH = 66, 77, 100
 _HEADER_BYTES = 32  # more than the fields that are read here can take
 
 
-class Doubt(Exception):
+class UnsafeToSkip(Exception):
     """Leaving packets out of this stream might change a frame."""
 
 
 def require(condition: object, otherwise: str) -> None:
     if not condition:
-        raise Doubt(otherwise)
+        raise UnsafeToSkip(otherwise)
 
 
-class Header(NamedTuple):
-    starts_afresh: bool  # an IDR picture: nothing after it depends on anything before it
-    disposable: bool
+class PictureHeader(NamedTuple):
+    is_idr: bool  # nothing after an IDR picture depends on anything before it
+    disposable: bool  # no other picture depends on it
     order: int  # of display, since the last IDR picture
 
 
-class _Fields:
-    """The bit fields at the start of a NAL unit."""
+class _BitReader:
+    """Reads the bit fields at the start of a NAL unit."""
 
     def __init__(self, unit: bytes | memoryview) -> None:
         payload = bytes(unit[1:_HEADER_BYTES]).replace(b"\0\0\3", b"\0\0")
@@ -53,7 +53,7 @@ def _split(data: memoryview, prefix: int) -> tuple[memoryview, memoryview]:
     return data[prefix:end], data[end:]
 
 
-class Stream:
+class HeaderParser:
     """Follows a stream's packets in stored order. `setup` is its avcC record."""
 
     def __init__(self, setup: bytes) -> None:
@@ -66,10 +66,10 @@ class Stream:
         for _ in range(count):
             unit, rest = _split(rest, 2)
             self._parameter_sets.add(bytes(unit))
-        self._read_sequence(_Fields(sequence))
+        self._read_sequence(_BitReader(sequence))
         self._next_number = self._reference_order = 0
 
-    def _read_sequence(self, fields: _Fields) -> None:
+    def _read_sequence(self, fields: _BitReader) -> None:
         profile, _level, _id = fields.fixed(8), fields.fixed(16), fields.golomb()
         require(profile in (_BASELINE, _MAIN, _HIGH), "it is not 8-bit 4:2:0")
         if profile == _HIGH:
@@ -87,7 +87,7 @@ class Stream:
             unit, packet = _split(packet, self._prefix)
             yield unit
 
-    def read(self, packet: memoryview) -> Header:
+    def read(self, packet: memoryview) -> PictureHeader:
         slices, annotated = [], False
         for unit in self._units(packet):
             kind = unit[0] & 31
@@ -111,10 +111,10 @@ class Stream:
         order -= (order - low_order) % (2 * half)
         if reference:
             self._next_number, self._reference_order = (number + 1) % 2**self._number_bits, order
-        return Header(idr, not (reference or annotated), order)
+        return PictureHeader(idr, not (reference or annotated), order)
 
     def _read_slice(self, unit: memoryview) -> tuple[bool, bool, int, int]:
-        idr, reference, fields = unit[0] & 31 == _IDR_SLICE, unit[0] >> 5 != 0, _Fields(unit)
+        idr, reference, fields = unit[0] & 31 == _IDR_SLICE, unit[0] >> 5 != 0, _BitReader(unit)
         _first_block, _kind, _parameters = fields.golomb(), fields.golomb(), fields.golomb()
         number = fields.fixed(self._number_bits)
         if idr:

@@ -15,7 +15,7 @@ import torch
 
 from ..locations import Location
 from . import h264
-from .decoder import demuxing, torchcodec_decoders
+from .decoder import open_demuxer, torchcodec_decoders
 from .h264 import require
 
 _KEY, _CORRUPT, _HIDDEN = 1, 2, 4  # FFmpeg's packet flags; an edit list hides packets
@@ -27,11 +27,11 @@ class _Packet(NamedTuple):
     time: int
     group: int  # the position of its keyframe
     hidden: bool
-    header: h264.Header
+    header: h264.PictureHeader
 
 
 def _scan(demuxer: Any, parameters: Any) -> list[_Packet]:
-    stream, packets, group = h264.Stream(parameters.extradata or b""), list[_Packet](), 0
+    stream, packets, group = h264.HeaderParser(parameters.extradata or b""), list[_Packet](), 0
     latest: list[int] = []
     for position, packet in enumerate(demuxer):
         require(packet.pts is not None, "its frames have no times")
@@ -39,9 +39,9 @@ def _scan(demuxer: Any, parameters: Any) -> list[_Packet]:
         # Joined clips bring their parameters in this way, which a decoder must not miss.
         require(not packet.side_data, "a packet has side data")
         header = stream.read(memoryview(packet.data.numpy()))
-        require(header.starts_afresh == bool(packet.flags & _KEY), "a keyframe is not an IDR")
-        require(header.starts_afresh or position, "it does not start with a keyframe")
-        group = position if header.starts_afresh else group
+        require(header.is_idr == bool(packet.flags & _KEY), "a keyframe is not an IDR")
+        require(header.is_idr or position, "it does not start with a keyframe")
+        group = position if header.is_idr else group
         packets.append(_Packet(packet.pts, group, bool(packet.flags & _HIDDEN), header))
         # FFmpeg drops a picture that comes later than the stream's delay allows for.
         insort(latest, packet.pts)
@@ -67,7 +67,7 @@ def _needed(packets: Sequence[_Packet], wanted: set[int]) -> tuple[list[int], in
 
 
 def _check_seeks(demuxer: Any, packets: Sequence[_Packet], wanted: set[int], unit: Any) -> None:
-    keyframes = {p.time: p.group for p in packets if p.header.starts_afresh}
+    keyframes = {p.time: p.group for p in packets if p.header.is_idr}
     targets = {
         # torchcodec does not know of hidden keyframes, and seeks to the frame itself.
         (p.time if packets[p.group].hidden else packets[p.group].time): p.group
@@ -96,9 +96,9 @@ def decode_sparsely(
 ) -> Iterator[torch.Tensor]:
     """The frames at `indices`, which ascend, of a file that has `count` of them.
 
-    Raises `h264.Doubt` for a stream that it cannot vouch for, normally before the first frame.
+    Raises `h264.UnsafeToSkip` if skipping might change a frame, normally before the first one.
     """
-    with demuxing(file, streams="video") as demuxer:
+    with open_demuxer(file, streams="video") as demuxer:
         yield from _wanted_frames(demuxer, count, indices, threads)
 
 
@@ -124,5 +124,5 @@ def _wanted_frames(
     for index in indices:
         frame = next((frame for frame in frames if frame.pts >= times[index]), None)
         if frame is None or frame.pts != times[index]:
-            raise h264.Doubt("a frame did not come in its turn")
+            raise h264.UnsafeToSkip("a frame did not come in its turn")
         yield converter.convert(frame).data

@@ -14,16 +14,16 @@ from ...plan.plans import CPU, Frame
 from ...report.switches import is_strict
 from ..arrays import array_frame
 from ..locations import Location
-from .decoder import naming, opened, reads_packets, tell_of_alpha, torchcodec_decoders
+from .decoder import explaining_errors, opened, reads_packets, torchcodec_decoders, warn_of_alpha
 from .skipping import decode_sparsely
 
 # Skipping reads every packet of the file in Python, which only pays within these bounds.
 _SKIPPING_FROM_PIXELS = 320 * 240
-_SKIPPING_STEPS = 2, 120  # frames in the file for each that is wanted
+_SKIPPING_RATIOS = 2, 120  # frames in the file for each that is wanted
 
 
 class _Cursor:
-    """Access by position to pictures that can only be had from the first onwards."""
+    """Gives access by position to pictures that can only be decoded in order."""
 
     def __init__(self, pictures: Callable[[], Iterator[Picture]], count: int) -> None:
         self._pictures, self._count = pictures, count
@@ -38,7 +38,7 @@ class _Cursor:
             if rest is None or position < start:
                 rest, start = self._pictures(), 0
             self._position, self._picture = position, next(islice(rest, position - start, None))
-            if position + 1 < self._count:  # or else the decoder and its threads can go
+            if position + 1 < self._count:  # after the last one, the decoder is freed
                 self._rest = rest
         return self._picture
 
@@ -46,7 +46,7 @@ class _Cursor:
 def frames_in_turn(
     name: str, size: Size, pictures: Callable[[list[int]], Iterator[Picture]], indices: list[int]
 ) -> list[Frame]:
-    """`pictures` is asked only once for an index that repeats."""
+    """Frames that are decoded in order by `pictures`. A repeated index is decoded only once."""
     runs = [(index, len(list(run))) for index, run in groupby(indices)]
     cursor = _Cursor(partial(pictures, [index for index, _ in runs]), len(runs))
     frames = []
@@ -61,13 +61,13 @@ def as_numbers(indices: Any) -> list[int]:
 
 
 def decoded_frames(name: str, video: Any) -> list[Frame]:
-    """Of an array of (frame, channel, row, column)."""
+    """The frames of an array of shape (frame, channel, row, column)."""
     return [array_frame(f"{name}, frame {index}", frame) for index, frame in enumerate(video)]
 
 
 @dataclass
 class Stream:
-    """A file that torchcodec has opened once. Each decoder has threads, so none is kept waiting."""
+    """A video that torchcodec can read. Its decoder holds threads, so it is opened when needed."""
 
     file: Location
     count: int
@@ -77,16 +77,16 @@ class Stream:
     users_decoder: Any = None  # opened with options of their own, in place of the file
 
     def _take_decoder(self) -> Any:
-        """In a faulty file, a frame depends on what the decoder has been through."""
+        """An unused decoder, since a damaged frame depends on what was decoded before it."""
         decoder, self.decoder = self.users_decoder or self.decoder, None
         if decoder is None:
             options = {"num_ffmpeg_threads": self.threads, "device": self.no_frames.device}
             decoder = opened(torchcodec_decoders().VideoDecoder, self.file, **options)
-        tell_of_alpha(self.file, decoder.metadata)
+        warn_of_alpha(self.file, decoder.metadata)
         return decoder
 
     def _may_skip(self, wanted: int) -> bool:
-        least, most = _SKIPPING_STEPS
+        least, most = _SKIPPING_RATIOS
         return (
             reads_packets()
             and self.users_decoder is None
@@ -101,7 +101,7 @@ class Stream:
     def _pictures(self, indices: list[int]) -> Iterator[torch.Tensor]:
         done = 0
         if self._may_skip(len(indices)):
-            # After any surprise, the plain decoder gives upstream's frames or upstream's error.
+            # After any error, the ordinary decoder gives upstream's frames or upstream's error.
             with suppress(Exception):
                 for picture in decode_sparsely(self.file, self.count, indices, self.threads):
                     if picture.shape != self.no_frames.shape[1:]:
@@ -111,10 +111,10 @@ class Stream:
                     done += 1
                 else:
                     return
-        with naming(self.file):
+        with explaining_errors(self.file):
             decoder = self._take_decoder()
         for position, index in enumerate(indices):
-            with naming(self.file):
+            with explaining_errors(self.file):
                 picture = decoder.get_frames_at([index]).data[0]
             if position >= done:
                 yield picture
@@ -127,6 +127,6 @@ class Stream:
         is_plain = (channels, self.no_frames.dtype, self.no_frames.device) == (3, torch.uint8, CPU)
         if is_plain and in_range and numbers == sorted(numbers):
             return frames_in_turn(self.file.name, (height, width), self._pictures, numbers)
-        with naming(self.file):
+        with explaining_errors(self.file):
             video = self._take_decoder().get_frames_at(indices).data
         return decoded_frames(self.file.name, video if channels == 3 else video.movedim(3, 1))
