@@ -17,7 +17,8 @@ from ..processors.classes import ours_for
 from ..processors.options import INSTANCE_OPTIONS
 from ..processors.saving import FastPatchMixin
 from ..processors.text.calling import call_full_processor
-from .patching import PROCESSORS, SUBCLASSES, SWAPPED, cannot_attach, replace, switches_on
+from ..report.messages import cannot_attach
+from .patching import PROCESSORS, SUBCLASSES, SWAPPED, replace, switches_on
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin

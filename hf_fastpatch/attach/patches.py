@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ..common.wrapping import Function
+from ..integrations.qwen_vl_utils.threads import install_executor
 from ..integrations.vllm.connector import register_connector
 from .import_hooks import Undo
 from .patching import (
@@ -25,20 +26,20 @@ from .registration import register_our_names
 
 # These modules import torch and transformers, which must wait until the program imports them.
 if TYPE_CHECKING:
-    from ..integrations import pillow, pillow_png
+    from ..integrations import pillow
     from ..integrations.qwen_vl_utils import functions as qwen
     from ..integrations.vllm import calling as vllm_calling
-    from ..integrations.vllm import pictures as vllm_pictures
+    from ..integrations.vllm import loading as vllm_loading
     from ..processors import dispatch, full, options
     from ..processors.inputs import images
     from ..processors.steps import conversion, normalising, resizing
     from ..processors.text import calling as text
     from . import loading
 else:
-    pillow, pillow_png = map(LazyModule, ("integrations.pillow", "integrations.pillow_png"))
+    pillow = LazyModule("integrations.pillow")
     qwen = LazyModule("integrations.qwen_vl_utils.functions")
     vllm_calling = LazyModule("integrations.vllm.calling")
-    vllm_pictures = LazyModule("integrations.vllm.pictures")
+    vllm_loading = LazyModule("integrations.vllm.loading")
     dispatch, full, options, images, text, conversion, normalising, resizing = (
         LazyModule(f"processors.{name}")
         for name in (
@@ -139,14 +140,15 @@ PATCHES = (
     _row(_FULL, "ProcessorMixin.apply_chat_template", full.apply_chat_template, "Takes messages from OpenAI's API, Arrow and pandas"),
     Patch(PROCESSORS, "transformers.models.auto.image_processing_auto", ("AutoImageProcessor",), None, "Loads a config that names `FastPatchImageProcessor`", install=register_our_names),
 
+    Patch(PROCESSORS, "qwen_vl_utils.vision_process", ("ThreadPoolExecutor",), None, "Fetches a video's frames in the caller's scope", True, install_executor),
     _of_qwen_vl_utils("fetch_image", qwen.fetch_image, "Reads and resizes with our code"),
     _of_qwen_vl_utils("fetch_video", qwen.fetch_video, "Streams frames into our kernel"),
     _of_qwen_vl_utils("process_vision_info", qwen.vision_info, "Fetches images in parallel"),
     Patch(PILLOW, "PIL.Image", ("Image.resize",), pillow.resize, "Resizes with our kernel"),
-    Patch(PILLOW, "PIL.PngImagePlugin", ("PngImageFile.load_prepare",), pillow_png.load_prepare, "Decodes a plain PNG with the faster decoder"),
+    Patch(PILLOW, "PIL.PngImagePlugin", ("PngImageFile.load_prepare",), pillow.load_prepare, "Decodes a plain PNG with the faster decoder"),
 
     Patch(VLLM, "vllm.multimodal.media", ("MEDIA_CONNECTOR_REGISTRY",), None, "Loads an image without copies, and decodes a known one only if its pixels are wanted", install=register_connector),
-    Patch(VLLM, "vllm.multimodal.parse", ("normalize_image",), vllm_pictures.normalize_image, "Does not copy an image that we loaded"),
+    Patch(VLLM, "vllm.multimodal.parse", ("normalize_image",), vllm_loading.normalize_image, "Does not copy an image that we loaded"),
     Patch(VLLM, "vllm.multimodal.processing.context", ("InputProcessingContext.call_hf_processor",), vllm_calling.call_processor, "Borrows one pooled tokenizer for the whole call, and keeps `output_dtype` from widening uint8"),
 
     # datasets starts its workers with the second.

@@ -11,7 +11,7 @@ from ..common.probes import first_use
 from ..common.scope import is_bypassed
 from ..common.wrapping import ORIGINALS, Function, unpatched
 from ..integrations.vllm.connector import tell_if_too_old
-from ..report.messages import say_once, why_transformers_is_too_old
+from ..report.messages import cannot_attach, say_once, why_transformers_is_too_old
 from .import_hooks import Undo, when_imported
 
 # A switch is a group of patches that go on and off together.
@@ -40,11 +40,6 @@ class Patch(NamedTuple):
     why: str
     optional: bool = False  # only some versions have the target
     install: Callable[[ModuleType], Undo] | None = None
-
-
-def cannot_attach(what: str, error: Exception) -> None:
-    message = f"cannot attach to {what} ({error!r}), so the library's own code runs there."
-    say_once(message, topic="attaching")
 
 
 def _plain_call(original: Function, *args: Any, **kwargs: Any) -> Any:
