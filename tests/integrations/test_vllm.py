@@ -339,10 +339,14 @@ def test_a_pooled_tokenizer_is_given_short_runs(vllm, checkpoints, monkeypatch, 
     attach_in_place()
     wrap_call(type(processor))  # a model's own `__call__` would get it only in its first call
     counts, shortened = [], text.shortened
-    monkeypatch.setattr(text, "shortened", lambda *args: counts.append(1) or shortened(*args))
+    monkeypatch.setattr(
+        text,
+        "shortened",
+        lambda *args: counts.append(not current_scope().bypass) or shortened(*args),
+    )
     for _ in range(2):
         assert Context().call_hf_processor(processor, data, padding)["input_ids"] == expected
-    assert (len(counts), len(lent)) == (4, 3)
+    assert (sum(counts), len(lent)) == (4, 3)  # the texts of probes are not counted
 
 
 def test_the_plugin_is_not_a_general_one_and_imports_nothing():
