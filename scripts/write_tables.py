@@ -30,7 +30,7 @@ def patches_table() -> str:
     names: dict[tuple[str, str], dict[str, dict[str, None]]] = {}
     for patch in PATCHES:
         library, target = patch.module.partition(".")[0], patch.targets[0]
-        name = target.rpartition(".")[2] if library == "transformers" else target
+        name = target
         row = names.setdefault((patch.why, switches.get(patch.switch, patch.switch)), {})
         row.setdefault(library, {})[f"`{name}`"] = None
     rows = [

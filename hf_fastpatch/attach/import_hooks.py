@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -45,10 +46,11 @@ class _Finder:
 
 def when_imported(name: str, patch: Callable[[ModuleType], Undo | None]) -> Undo:
     """Call `patch(module)` now if the module is loaded, and otherwise as soon as it is."""
-    undos: list[Undo | None] = []
+    undos = ExitStack()
 
     def apply(module: ModuleType) -> None:
-        undos.append(patch(module))
+        if undo_patch := patch(module):
+            undos.callback(undo_patch)
 
     def undo() -> None:
         if apply in _waiting.get(name, []):
@@ -57,9 +59,7 @@ def when_imported(name: str, patch: Callable[[ModuleType], Undo | None]) -> Undo
                 del _waiting[name]
         if not _waiting and _Finder in sys.meta_path:
             sys.meta_path.remove(_Finder)
-        while undos:
-            if undo_patch := undos.pop():
-                undo_patch()
+        undos.close()
 
     if module := sys.modules.get(name):
         apply(module)

@@ -33,7 +33,7 @@ def needs_upstreams_type() -> bool:
 
 def _register(_: Function, processor: "ProcessorMixin", auto_class: object = None) -> None:
     """The full processor is upstream's own, so its parts are what there is to publish."""
-    for part in filter(saving.covers, full.parts_of(processor)):
+    for part in filter(saving.derives_from_our_class, full.parts_of(processor)):
         saving.register(part)
 
 
@@ -81,7 +81,7 @@ def wrap_call(cls: type) -> None:
 def merge_kwargs(
     original: Function, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Each model's `__call__` comes here. Python ignores one that is set on an instance."""
+    """Also wraps the class's `__call__` on first use, as that cannot be set on an instance."""
     wrap_call(type(processor))
     return full.merge_kwargs(original, processor, *args, **kwargs)
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..common.probes import first_use
+from ..common.probes import fork_lock
 from ..common.scope import is_bypassed
 from ..common.wrapping import ORIGINALS, Function, unpatched
 from ..integrations.vllm.connector import tell_if_too_old
@@ -67,7 +67,7 @@ class _Replacement:
     def _first_call(self, original: Function, /, *args: object, **kwargs: object) -> object:
         module, name = self._lazy_name
         try:
-            with first_use:
+            with fork_lock:
                 self._wrapper = getattr(import_module(module), name)
         except Exception as error:
             cannot_attach(original.__qualname__, error)

@@ -22,7 +22,7 @@ from .scope import Result, upstream_only
 
 # Probes import modules and fill caches. A child that is forked in the middle of one would inherit
 # locks that nobody releases, so a fork waits for this lock.
-first_use = threading.RLock()
+fork_lock = threading.RLock()
 # A library that registers its handler after ours may by then hold a lock that the probe needs.
 _LONGEST_FORK_WAIT = 30.0  # seconds
 _is_forked = False
@@ -31,21 +31,21 @@ results: Cache[Any] = Cache(4096)
 
 def _after_fork_in_parent() -> None:
     with suppress(RuntimeError):  # the wait ran out
-        first_use.release()
+        fork_lock.release()
 
 
 def _after_fork_in_child() -> None:
     global _is_forked
     _is_forked = True
     try:
-        first_use.release()
+        fork_lock.release()
     except RuntimeError:  # its owner is a thread that only the parent has
-        first_use._at_fork_reinit()  # type: ignore[attr-defined]
+        fork_lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=lambda: first_use.acquire(timeout=_LONGEST_FORK_WAIT),
+        before=lambda: fork_lock.acquire(timeout=_LONGEST_FORK_WAIT),
         after_in_parent=_after_fork_in_parent,
         after_in_child=_after_fork_in_child,
     )
@@ -59,7 +59,7 @@ def _loaded_torch() -> Any:
 
 def run_isolated(run: Callable[[], Result]) -> Result:
     """Call a library's own code: without our wrappers, on the CPU, and while no fork can start."""
-    with first_use:
+    with fork_lock:
         if (torch := _loaded_torch()) is None:
             return upstream_only(run)
         threads = torch.get_num_threads()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ..common.caching import Cache
-from ..common.probes import first_use
+from ..common.probes import fork_lock
 from ..plan.plans import CPU, Layout, Plan
 from ..plan.taps import RADIUS
 from ..report.messages import say_once
@@ -52,7 +52,7 @@ def _portable(reason: str | None) -> Choice:
 def _triton() -> ModuleType | str:
     """The Triton engine's module, or why it cannot be imported."""
     try:
-        with first_use:
+        with fork_lock:
             return import_module(".triton.engine", __package__)
     except Exception as error:  # a release that is too old raises other types than ImportError
         return str(error)

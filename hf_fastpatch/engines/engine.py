@@ -5,7 +5,7 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ..common.probes import first_use
+from ..common.probes import fork_lock
 
 if TYPE_CHECKING:
     import torch
@@ -61,10 +61,10 @@ def _available(engine: str | None, isa: str | None) -> Forced:
     if engine not in (None, "native", "portable", "triton"):
         raise ValueError(f"HF_FASTPATCH_ENGINE={engine} is none of native, portable and triton")
     if isa or engine == "native":
-        with first_use:
+        with fork_lock:
             _require_core(isa)
     if engine == "triton":
-        with first_use:
+        with fork_lock:
             _require_triton()
     return Forced(engine, isa)
 

@@ -16,7 +16,7 @@ from ..attach.switching import enable
 from ..bundle.packing import LOADER, PACKAGE, Files, code_files, platforms_in
 from ..common.equality import identical
 from ..common.scope import upstream_only
-from ..processors.saving import MODULE, auto_map, covers
+from ..processors.saving import MODULE, auto_map, derives_from_our_class
 from .cards import card_for, inherited_metadata
 from .checkpoints import (
     Checkpoint,
@@ -77,7 +77,7 @@ def _point_at_our_code(
         for config in configs_for(name, configs) if processor is not None else ():
             kind = f"{name}_processor_type"  # this class is loaded if remote code is not trusted
             config[kind] = config.get(kind) or type(processor).__name__
-            if covers(processor):
+            if derives_from_our_class(processor):
                 config["auto_map"] = auto_map(processor)
     for config in configs_for("image", configs) if new_budget else ():
         config.update(budget_settings(*pixel_budget(settings_of(image))))
@@ -99,7 +99,7 @@ def _compare_processors(exported: MediaProcessor, source: MediaProcessor) -> Non
     name = type(source).__name__
     if names := differing_settings(settings_of(exported), settings_of(source)):
         raise ValueError(f"its {name} differs in {', '.join(names)}")
-    if not covers(source):
+    if not derives_from_our_class(source):
         return
     pixels = np.random.default_rng(0).integers(0, 256, (4, 75, 101, 3), np.uint8)
     is_video = source._family.is_video
@@ -133,7 +133,9 @@ def _check_export(
             expected = _text_settings(source) if source else {}
         with reporting(f"nothing was exported, because the export would not equal {name}"):
             for auto, processor in ((AutoImageProcessor, image), (AutoVideoProcessor, video)):
-                for trust in {False, covers(processor)} if processor is not None else ():
+                for trust in (
+                    {False, derives_from_our_class(processor)} if processor is not None else ()
+                ):
                     loaded = auto.from_pretrained(built, trust_remote_code=trust)
                     if trust and not type(loaded).__name__.startswith("FastPatch"):
                         raise ValueError(f"{auto.__name__} does not load its remote code")

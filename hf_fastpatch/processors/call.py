@@ -19,12 +19,12 @@ class SubProcessor(Protocol):
 class Unsupported(Exception):
     """The fused pass cannot serve this call, so upstream's code runs.
 
-    The user is warned if that is `surprising`. If upstream then raises an error too, `refusal`
+    The user is warned if `should_warn` is set. If upstream then raises an error too, `refusal`
     replaces its message.
     """
 
-    def __init__(self, reason: str, surprising: bool = False, refusal: str | None = None) -> None:
-        self.reason, self.surprising, self.refusal = reason, surprising, refusal
+    def __init__(self, reason: str, should_warn: bool = False, refusal: str | None = None) -> None:
+        self.reason, self.should_warn, self.refusal = reason, should_warn, refusal
 
 
 class InvalidInput(ValueError, RuntimeError, ZeroDivisionError):

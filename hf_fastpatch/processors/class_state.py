@@ -70,8 +70,8 @@ class ClassState:
         self.overrides_loading = False
         for owner, name in foreign:
             if name in self._methods or (name == "preprocess" and owner in upstream.__mro__):
-                patched = owner in upstream.__mro__ or "_upstream" in vars(owner)
-                override = f"{owner.__name__} overrides {name}", patched
+                should_warn = owner in upstream.__mro__ or "_upstream" in vars(owner)
+                override = f"{owner.__name__} overrides {name}", should_warn
                 self._override = self._override or override
                 self.overrides_loading |= name.startswith(_READING)
         for name in ("fetch_images", *_OF_VIDEO * family.is_video):

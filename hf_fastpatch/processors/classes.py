@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ..common.probes import first_use
+from ..common.probes import fork_lock
 from ..common.wrapping import Function, copy_of, unpatched
 from . import compat, dispatch, options, saving
 from .call import Keywords
@@ -151,7 +151,7 @@ def _add_wrappers(cls: type, family: Family, library: str) -> None:
 
 def ours_for(upstream: type) -> Any:
     """Our subclass of one of upstream's classes, or None if we have none."""
-    with first_use:
+    with fork_lock:
         if upstream not in _made and (row := compat.row_of(upstream)):
             if public := next((name for name in _PUBLIC if _PUBLIC[name] == row), None):
                 from . import qwen

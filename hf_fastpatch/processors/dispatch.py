@@ -61,13 +61,14 @@ def dispatch(
         if not _open_inputs(call, inputs):  # files are measured here, and decoded by the engine
             return compat.no_result()
         _check_supported(call)
-        with _suspecting_transformers(call):
+        with _falling_back_if_incompatible(call):
             settings = resolve_settings(call)  # by upstream's own validation, cached by value
             job = plan_call(call, settings)  # sizes come from a dry run of upstream's code
         # Once for each kind of call, our result for a small probe is compared with upstream's.
+        # That also shows the order of the axes in upstream's memory.
         job.interleaves = check_conformance(call, job.input_kind, settings)
     except Unsupported as error:
-        reason = Unsupported(error.reason, error.surprising, error.refusal)  # with no traceback
+        reason = Unsupported(error.reason, error.should_warn, error.refusal)  # with no traceback
     else:
         result = job.without_values() if plans_only else job.run(options.out)
         _record(processor, Outcome(job.choice.name, job.choice.reason, inputs, call, job), start)
@@ -138,8 +139,8 @@ def _check_supported(call: Call) -> None:
 
 
 @contextmanager
-def _suspecting_transformers(call: Call) -> Iterator[None]:
-    """An error may be the fault of a later transformers. If so, the conformance check fails too."""
+def _falling_back_if_incompatible(call: Call) -> Iterator[None]:
+    """After an unexpected error, fall back if the conformance check fails, and else re-raise."""
     try:
         yield
     except (InvalidSetting, Unsupported):
@@ -203,7 +204,7 @@ def _run_upstream(call: Call, inputs: object, reason: Unsupported) -> tuple[Any,
             if reason.refusal:
                 raise InvalidInput(reason.refusal) from error
             raise
-    if reason.surprising and not has_said("attaching"):
+    if reason.should_warn and not has_said("attaching"):
         name = type(call.processor).__name__
         message = f"transformers' own code runs for {name}, which is slower: {reason.reason}."
         say_once(message, topic=call.state.upstream)

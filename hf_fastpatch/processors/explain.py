@@ -51,7 +51,7 @@ class Readiness(Row):
 
 
 def _records_of(job: Job) -> list[InputRecord]:
-    choice, (depth, side), layout = job.choice, job.settings.token, job.plan.layout
+    choice, (depth, side), layout = job.choice, job.settings.token_shape, job.plan.layout
     records = []
     for clip in job.plan.clips:
         time, height, width = grid = clip.grid(layout)

@@ -15,7 +15,7 @@ MODULE = "fastpatch"
 _STAGED = f"{__name__}_staged"
 
 
-def covers(part: object) -> bool:
+def derives_from_our_class(part: object) -> bool:
     """Whether the remote code has a class in place of this one, or of this instance's."""
     return hasattr(part, "_upstream")
 
@@ -33,7 +33,7 @@ def auto_map(part: Any) -> dict[str, str]:
     return {auto_class: f"{MODULE}.{remote_name(part._upstream)}"}
 
 
-def is_our_own(cls: type) -> bool:
+def is_exactly_our_class(cls: type) -> bool:
     """Not a subclass, whose code the remote code would drop."""
     return "_upstream" in vars(cls)
 
@@ -43,14 +43,14 @@ def register(part: Any, auto_class: Any = None) -> None:
     (expected,) = auto_map(part)
     if (given := getattr(auto_class, "__name__", auto_class)) not in (None, expected):
         raise ValueError(f"this processor loads through {expected}, not through {given}")
-    if is_our_own(part if isinstance(part, type) else type(part)):
+    if is_exactly_our_class(part if isinstance(part, type) else type(part)):
         part._published = True
     else:
         part.register_for_auto_class()
 
 
 def _is_published(part: Any) -> bool:
-    return is_our_own(type(part)) and getattr(part, "_published", False)
+    return is_exactly_our_class(type(part)) and getattr(part, "_published", False)
 
 
 def _code() -> dict[str, bytes]:
@@ -106,7 +106,7 @@ class FastPatchMixin:
 
     @classmethod
     def register_for_auto_class(cls, *args: Any, **kwargs: Any) -> None:
-        if is_our_own(cls):
+        if is_exactly_our_class(cls):
             register(cls, *args, **kwargs)
         else:  # a subclass is saved with its own module
             cls._upstream.register_for_auto_class.__func__(cls, *args, **kwargs)

@@ -8,7 +8,7 @@ from support.interrupts import interrupt_everywhere
 
 from hf_fastpatch.common.caching import Cache, frozen
 from hf_fastpatch.common.equality import difference, identical
-from hf_fastpatch.common.probes import first_use, probe
+from hf_fastpatch.common.probes import fork_lock, probe
 from hf_fastpatch.common.scope import Scope, current_scope
 from hf_fastpatch.common.wrapping import run_on_copy
 
@@ -53,7 +53,7 @@ def test_a_time_out_during_a_probe_reaches_the_program_and_is_not_cached():
 
 def test_an_interrupted_probe_leaves_nothing_behind():
     for _ in interrupt_everywhere(lambda: probe(object(), bool)):
-        assert not first_use._is_owned() and current_scope() == Scope()
+        assert not fork_lock._is_owned() and current_scope() == Scope()
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def test_first_calls_import_nothing_unless_a_fork_would_wait_for_them(tmp_path):
     code = """
         import os, sys, threading, time
         from support import *
-        from hf_fastpatch.common.probes import first_use
+        from hf_fastpatch.common.probes import fork_lock
 
         folder = Path(sys.argv[1])
         Image.fromarray(noise(45, 70, 4)).save(folder / "a.png")
@@ -26,7 +26,7 @@ def test_first_calls_import_nothing_unless_a_fork_would_wait_for_them(tmp_path):
 
         class Watcher:
             def find_spec(self, name, *_):
-                if not first_use._is_owned():
+                if not fork_lock._is_owned():
                     unguarded.append(name)
 
         sys.meta_path.insert(0, Watcher())
@@ -37,7 +37,7 @@ def test_first_calls_import_nothing_unless_a_fork_would_wait_for_them(tmp_path):
         assert not unguarded, unguarded
 
         def first_call():
-            with first_use:
+            with fork_lock:
                 started.set()
                 time.sleep(0.2)
 
@@ -68,7 +68,7 @@ FORK_DURING_A_FIRST_USE = """
     started, forking, finished = threading.Event(), threading.Event(), threading.Event()
 
     def first_call():
-        with probes.first_use:
+        with probes.fork_lock:
             started.set()
             forking.wait()
             {work}
@@ -81,7 +81,7 @@ FORK_DURING_A_FIRST_USE = """
 
     (thread := threading.Thread(target=first_call)).start()
     started.wait()
-    lock, probes.first_use = probes.first_use, Announcing()
+    lock, probes.fork_lock = probes.fork_lock, Announcing()
     if (child := os.fork()) == 0:
         os._exit(not (finished.is_set() == {waits} and lock.acquire(blocking=False)))
     thread.join()

@@ -37,7 +37,7 @@ from transformers import AutoProcessor
 
 import hf_fastpatch
 from hf_fastpatch import enable, swap_in
-from hf_fastpatch.common.probes import first_use
+from hf_fastpatch.common.probes import fork_lock
 
 PT = {"return_tensors": "pt"}
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -220,7 +220,7 @@ def test_an_interrupt_at_any_moment_leaves_nothing_behind(checkpoints, tmp_path,
     enable()
     _, engines = counted(lambda: call(given))
     for moment, _ in enumerate(interrupt_everywhere(lambda: call(given), ours_only=True)):
-        assert not first_use._is_owned() and kernels[torch.Tensor] is resize, moment
+        assert not fork_lock._is_owned() and kernels[torch.Tensor] is resize, moment
         if moment % 7 == 0:  # whatever is left behind stays until this
             actual, records = counted(lambda: call(given))
             assert records == engines, moment

@@ -24,7 +24,7 @@ from transformers import AutoProcessor
 
 from hf_fastpatch import disable, enable, swap_in
 from hf_fastpatch.attach.switching import attach_in_place
-from hf_fastpatch.common.probes import first_use
+from hf_fastpatch.common.probes import fork_lock
 from hf_fastpatch.processors.text import calling
 from hf_fastpatch.processors.text import encoding as runs
 
@@ -39,7 +39,7 @@ def expansions(monkeypatch):
 
     def spy(*args):
         result = expanded(*args)
-        if not first_use._is_owned():  # as it is for a probe
+        if not fork_lock._is_owned():  # as it is for a probe
             done.append(result is not None)
         return result
 

@@ -22,7 +22,7 @@ import torchvision
 from PIL import Image
 
 from ...common.equality import identical
-from ...common.probes import first_use, probed
+from ...common.probes import fork_lock, probed
 from ...common.scope import current_scope
 from ...common.wrapping import home_of, unpatched
 from ...engines.engine import forced
@@ -278,7 +278,7 @@ def _wrapped(wrapper: Fetch, function: Fetch) -> Fetch:
 @cache
 def _package() -> ModuleType:
     try:
-        with first_use:
+        with fork_lock:
             return import_module("qwen_vl_utils")
     except ImportError as error:
         raise ImportError(

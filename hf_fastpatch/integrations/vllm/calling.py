@@ -27,7 +27,7 @@ def _pool_borrower(tokenizer_class: type) -> Function | None:
 def _with_one_tokenizer(call: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Give the processor, which is `args[0]`, one tokenizer of the pool for the whole call.
 
-    Our wrapper of `__call__` reads the padding settings from the tokenizer that it has just used.
+    Our wrapper of `__call__` needs the tokenizer itself, and not vLLM's front of the pool.
     """
     if args and isinstance(processor := args[0], compat.ProcessorMixin) and not is_off():
         borrow = _pool_borrower(type(vars(processor).get("tokenizer")))  # type: ignore[arg-type]

@@ -29,8 +29,8 @@ from .settings import Settings, layout_of, resolve_settings, token_of
 _NOT_PROBED = ("video_metadata", "fps", "num_frames", "input_data_format", "device")
 _SMALL_BUDGETS = {"max_soft_tokens": 70, "min_image_tokens": 4, "max_image_tokens": 9}
 _SMALL_BUDGETS |= {"max_patches": 48, "max_num_patches": 16}
-_OF_NO_KIND = {*_NOT_PROBED, *_SMALL_BUDGETS, *INSTANCE_OPTIONS}
-_OF_NO_KIND |= {"min_pixels", "max_pixels", "rescale_factor"}
+_IGNORED_IN_KEY = {*_NOT_PROBED, *_SMALL_BUDGETS, *INSTANCE_OPTIONS}
+_IGNORED_IN_KEY |= {"min_pixels", "max_pixels", "rescale_factor"}
 _SIZES = ("size", "crop_size", "pad_size")  # which only the probes of planes keep
 
 
@@ -84,11 +84,11 @@ def _for_planes(call: Call) -> tuple[list[Size], Keywords]:
     return sizes, {}
 
 
-def _in_order(probe: Any, interleaved: bool | None) -> Any:
-    """A probe whose channels are innermost in memory, or outermost, as the call's input's are."""
+def _with_channel_order(picture: Any, interleaved: bool | None) -> Any:
+    """The picture with its channels innermost in memory, or outermost, as in the call's input."""
     if interleaved is None:
-        return probe
-    pixels = np.moveaxis(np.array(probe), -1, -3)
+        return picture
+    pixels = np.moveaxis(np.array(picture), -1, -3)
     pixels = pixels if interleaved else pixels.copy()
     return torch.from_numpy(pixels) if pixels.ndim > 3 else pixels
 
@@ -132,7 +132,7 @@ def _compare(call: Call, kind: InputKind) -> set[bool]:
         return {False}
     results = [theirs]
     if kind.interleaved is not None:  # stacking and padding can each change the strides
-        first, second = (_in_order(item, kind.interleaved) for item in inputs[:2])
+        first, second = (_with_channel_order(item, kind.interleaved) for item in inputs[:2])
         results = [by_upstream(batch) for batch in ([first], [first, first], [first, second])]
     return _channel_orders([result[family.values_key] for result in results])
 
@@ -145,7 +145,8 @@ def _kind_of_call(call: Call) -> tuple[Any, ...]:
         *[
             (name, type(value), value)
             for name, value in (*vars(call.processor).items(), *call.kwargs.items())
-            if name not in _OF_NO_KIND and (value is None or isinstance(value, (Number, str, Enum)))
+            if name not in _IGNORED_IN_KEY
+            and (value is None or isinstance(value, (Number, str, Enum)))
         ],
     )
 
@@ -158,7 +159,7 @@ def check_conformance(call: Call, kind: InputKind, settings: Settings | None = N
 
     if not (orders := settings.derived.get(kind, check) if settings else check()):
         reason = "our result for a small probe differs from that of this transformers"
-        raise Unsupported(reason, surprising=True)
+        raise Unsupported(reason, should_warn=True)
     if len(orders) > 1:
         raise Unsupported("upstream's strides depend on the images' sizes")
     return True in orders

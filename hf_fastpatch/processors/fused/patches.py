@@ -15,7 +15,7 @@ from ..call import Call, InvalidInput, Unsupported
 from ..options import as_returned, leaves, with_own_storage
 from .dry_run import blank, dry_run
 from .job import InputKind, Job, check_frames, check_sizes, check_total, copied, describe, device_of
-from .reference import changed, check_filter, result_dtype
+from .reference import check_filter, result_dtype, with_filter_and_scale
 from .settings import Settings
 
 
@@ -151,13 +151,13 @@ def plan_patches(call: Call, settings: Settings, videos: Sequence[Sequence[Frame
 
     # Some classes resize with a filter of their own, whatever the settings say.
     resample = next((o.resample for o in specs if o.resample is not None), ops.resample)
-    ops = ops if resample is ops.resample else changed(ops, resample, ops.scale)
+    ops = ops if resample is ops.resample else with_filter_and_scale(ops, resample, ops.scale)
     natural_dtype = result_dtype(ops, first.dtype)
     dtype = options.output_dtype or specs[0].cast or natural_dtype
     plan = Plan(clips, settings.layout, ops, dtype, device, options.cpu_exact or device == CPU)
     shape = (sum([spec.shape[0] for spec in specs]), *specs[0].shape[1:])
     if math.prod(plan.shape) != math.prod(shape):
-        raise Unsupported("its output is not of the size that its patches make", surprising=True)
+        raise Unsupported("its output is not of the size that its patches make", should_warn=True)
     if plan.resizes:
         check_filter(ops)
     assemble = partial(_assemble, call.state.family.values_key, settings.return_tensors, specs)

@@ -22,7 +22,7 @@ from ..call import Call, Unsupported
 from ..options import as_returned, leaves, with_own_storage
 from .dry_run import Operation, blank, dry_run
 from .job import InputKind, Job, check_frames, check_sizes, check_total, copied, device_of
-from .reference import changed, result_dtype
+from .reference import result_dtype, with_filter_and_scale
 from .settings import Settings
 
 _LARGEST_CACHED = 1 << 12  # values in another output, which may be a mask of every pixel
@@ -220,14 +220,14 @@ def plan_planes(call: Call, settings: Settings, videos: Sequence[Sequence[Frame]
     batch, trace = _batch_spec(call, settings, videos, traces), traces[0]
 
     if trace.resample is not None and trace.resample is not ops.resample:
-        ops = changed(ops, trace.resample, ops.scale)
+        ops = with_filter_and_scale(ops, trace.resample, ops.scale)
     if floats and (trace.rescales_first or "rescale_and_normalize" in vars(ops.state.upstream)):
         raise Unsupported("it rescales floats in a way of its own")
     if trace.rescales_first and torch.get_default_dtype() != torch.float32:
         raise Unsupported("it resizes in torch's default dtype, which is not float32")
     if trace.rescales_first and (factor := ops.scale):
         videos = [[_times(frame, factor) for frame in frames] for frames in videos]
-        ops = changed(ops, ops.resample, None)
+        ops = with_filter_and_scale(ops, ops.resample, None)
     clips, frame_number = [], 0
     for frames, own in zip(videos, traces, strict=True):
         canvas, (height, width) = batch.canvases[frame_number], own.kept

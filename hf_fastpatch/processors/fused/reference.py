@@ -134,7 +134,7 @@ def ops_for(
 
 
 @lru_cache(maxsize=64)
-def changed(ops: ProcessorOps, resample: object, scale: float | None) -> ProcessorOps:
+def with_filter_and_scale(ops: ProcessorOps, resample: object, scale: float | None) -> ProcessorOps:
     return ops_for(ops.state, resample, scale, ops.mean, ops.std)
 
 

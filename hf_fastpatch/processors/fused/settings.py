@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from ...common.caching import Cache, frozen
-from ...common.probes import first_use
+from ...common.probes import fork_lock
 from ...common.scope import upstream_only
 from ...common.wrapping import run_on_copy
 from ...plan.plans import Layout
@@ -31,7 +31,7 @@ _DEPRECATED = frozenset(("min_pixels", "max_pixels"))
 class Settings:
     arguments: Keywords  # that upstream passes to its `_preprocess`
     layout: Layout
-    token: tuple[int, int]  # its depth and its side, in patches
+    token_shape: tuple[int, int]  # the depth and the side of one vision token, in patches
     ops: ProcessorOps
     resizes: bool
     device: str | torch.device | None
@@ -43,7 +43,7 @@ class Settings:
     @property
     def token_pixels(self) -> int:
         """The side of the smallest canvas that every class can cut."""
-        return math.lcm(self.layout.block, self.layout.patch * self.token[1])
+        return math.lcm(self.layout.block, self.layout.patch * self.token_shape[1])
 
 
 def _number(processor: SubProcessor, arguments: Keywords, name: str | None) -> int:
@@ -118,10 +118,10 @@ def _capture_arguments(call: Call) -> tuple[Keywords, Keywords]:
             lambda: call.original(processor, call.inputs, *call.args, **call.kwargs)
         )
 
-    with first_use:  # upstream's validation imports a module at every call, so a fork has to wait
+    with fork_lock:  # upstream's validation imports a module at every call, so a fork has to wait
         result = run_on_copy(call.processor, preprocess, **methods)
     if not last:
-        raise Unsupported("this version of transformers has other methods", surprising=True)
+        raise Unsupported("this version of transformers has other methods", should_warn=True)
     return last, {**earlier, "return_metadata": "video_metadata" in result}
 
 

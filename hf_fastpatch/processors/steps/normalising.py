@@ -29,7 +29,7 @@ Constants: TypeAlias = tuple[NDArray[np.float32], NDArray[np.float32]]  # means 
 _FEWEST_PIXELS = 200 * 200
 _FEWEST_IN_PLANES = 3 * 1000 * 1000  # values in all: torch is as quick on planes that stay in cache
 _VALUES_AT_ONCE = 1 << 16  # they stay in cache between the two operations
-_FUSED = ("images", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+_PARAMETERS = ("images", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 _CALLED = ("_fuse_mean_std_and_rescale_factor", "rescale", "normalize")
 
 
@@ -147,7 +147,7 @@ def rescale_and_normalize(
 ) -> Any:
     if not (steps_are_on() and _is_worth_it(args[0] if args else kwargs.get("images"))):
         return original(processor, *args, **kwargs)
-    given = _named(_FUSED, args, kwargs)
+    given = _named(_PARAMETERS, args, kwargs)
 
     def constants() -> Constants:
         unscale = np.float32(1 / given["rescale_factor"] if given["do_rescale"] else 1)

@@ -91,7 +91,7 @@ class _Shortcut:
         return ours
 
     def _probe(self, kwargs: Keywords) -> bool:
-        """It keeps the call's settings, which another thread's call may be relying on."""
+        """Compare on a small text. It uses the call's own settings, since threads share them."""
         texts = ["a b".join(token * 5 for token in self._placeholders.ids) + "."]
         if kwargs.get("padding") in (True, "longest", "max_length"):
             texts.append(next(iter(self._placeholders.ids)) * 4)
@@ -115,7 +115,7 @@ class _Shortcut:
         self._short, settings = None, dict(kwargs)
         texts = args[0] if args else settings.pop("text", None)
         if len(args) < 2 and type(texts) is list and {*map(type, texts)} == {str}:
-            # If the call is at fault, upstream now says so. A signal's time-out must get through.
+            # After these errors, the real tokenizer raises its own. A time-out is not caught.
             with suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
                 if ours := self._ours(texts, settings):
                     return ours
@@ -125,7 +125,7 @@ class _Shortcut:
         """Every placeholder of the shortened texts is there if, and only if, all of them are."""
         check = self._processor._check_special_mm_tokens
         if self._short and text_inputs["input_ids"] is self._real[1] and text == self._real[0]:
-            with suppress(ValueError):  # which has to give the real numbers
+            with suppress(ValueError):  # the full texts then give an error with the real counts
                 return check(*self._short, *args, **kwargs)
         return check(text, text_inputs, *args, **kwargs)
 
@@ -169,8 +169,8 @@ def call_full_processor(
     # A model's own `__call__` may call its base's, which has this wrapper too.
     is_copy = hasattr(type(vars(processor).get("tokenizer")), "_stands_for")
     # `swap_in` patches `__call__` on the shared class. Skip instances that were not swapped in.
-    is_swapped = is_ours(getattr(processor, "_merge_kwargs", None))
-    is_off_here = is_copy or not is_swapped or torch.compiler.is_compiling() or is_bypassed()
+    has_our_wrappers = is_ours(getattr(processor, "_merge_kwargs", None))
+    is_off_here = is_copy or not has_our_wrappers or torch.compiler.is_compiling() or is_bypassed()
     if (
         is_off_here
         or is_off()
