@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 import threading
@@ -11,6 +12,9 @@ os.environ.update(HF_HOME=_home.name, HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM
 for _name in ("ENGINE", "ISA", "LEDGER", "OFF", "STRICT", "VLLM"):
     os.environ.pop(f"HF_FASTPATCH_{_name}", None)
 os.environ.pop("HF_TOKEN", None)
+# Importing torch and transformers makes a million objects and little garbage. The garbage collector
+# waits until the tests are collected, and then leaves those objects alone.
+gc.disable()
 
 import pytest
 import torch
@@ -38,6 +42,24 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Adds the markers `slow` and `engines` by the rules that pyproject.toml gives for them."""
+    cases = yield
+    for index, case in enumerate(cases if isinstance(cases, list) else []):
+        sweep = case.get_closest_marker("sweep")
+        if sweep and index % sweep.kwargs["keep_one_in"]:
+            case.add_marker("slow")
+        if case.path.parent.name == "engines" or "engine" in case.fixturenames:
+            case.add_marker("engines")
+    return cases
 
 
 @pytest.fixture(autouse=True)

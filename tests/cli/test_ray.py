@@ -36,6 +36,7 @@ CODE = """
 """
 
 
+@pytest.mark.slow
 def test_scan_and_run_lose_nothing_with_a_worker(checkpoints, tmp_path, monkeypatch):
     from pyarrow import parquet
 

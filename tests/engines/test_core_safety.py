@@ -49,6 +49,7 @@ def layouts(height, width, dtype, at_end):
 @linux_only
 @pytest.mark.parametrize("at_end", [True, False])
 @pytest.mark.parametrize(("cls", "dtype"), [(Fast, np.uint8), (Fast, np.float32), (Pil, np.uint8)])
+@pytest.mark.sweep(keep_one_in=5)
 def test_no_load_passes_either_end_of_an_input(engine, at_end, cls, dtype):
     cases = [
         (5, 5, 900),

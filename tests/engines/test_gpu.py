@@ -95,11 +95,13 @@ def test_every_layout():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_settings(kwargs):
     assert_cpu_bits([picture(9, 13), picture(56, 56), picture(150, 260)], **kwargs)
 
 
 @pytest.mark.parametrize("size", [(300, 500), (140, 141), (23, 31)])
+@pytest.mark.sweep(keep_one_in=3)
 def test_several_tiles_each_way(size):
     config = SIZE_PER_CALL | budget(12000, 12000)
     assert_cpu_bits(pattern("saturated", *size, 0), config=config)
@@ -111,6 +113,7 @@ def test_the_largest_weights():
     assert_cpu_bits(pattern("saturated", 244, 244, 0), config=SIZE_PER_CALL | budget(784, 900))
 
 
+@pytest.mark.slow
 def test_video():
     config = budget(1024, 20000)
     assert_cpu_bits(
@@ -147,6 +150,7 @@ def test_a_batch_split_over_launches(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
 @pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.BILINEAR])
+@pytest.mark.sweep(keep_one_in=4)
 def test_the_default_gives_upstreams_gpu_arithmetic(monkeypatch, dtype, resample):
     sizes = [(90, 130), (56, 56), (90, 130), (11, 17)]
     images = [pattern("saturated", *size, seed).astype(dtype) for seed, size in enumerate(sizes)]
@@ -188,6 +192,7 @@ def test_a_triton_that_cannot_launch_costs_only_speed(failing_checks):
 
 
 @pytest.mark.parametrize("cpu_exact", [True, False])
+@pytest.mark.sweep(keep_one_in=2)
 def test_triton_comes_back_after_a_passing_error(failing_checks, launches, cpu_exact):
     failing_checks.append(torch.OutOfMemoryError("CUDA out of memory"))
     call = partial(ours(config=SMALL), picture(), device=DEVICE, cpu_exact=cpu_exact)
@@ -214,6 +219,7 @@ def plan_for(images, cpu_exact=True, dtype=torch.float32, **kwargs):
         (False, np.float32, torch.float16),
     ],
 )
+@pytest.mark.slow
 def test_a_call_launches_only_variants_that_were_checked(
     failing_checks, monkeypatch, cpu_exact, source, dtype
 ):
@@ -391,6 +397,7 @@ def test_pinned_input_is_sent_as_it_is_and_waited_for(monkeypatch):
     assert stream.ended == 2
 
 
+@pytest.mark.slow
 def test_the_kernel_compiles_for_an_h100():
     """The interpreter accepts more than the compiler does, and compiling needs no GPU."""
     code = """

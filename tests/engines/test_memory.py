@@ -28,6 +28,7 @@ def peak_over_output(processor, inputs, **kwargs):
 
 
 @pytest.mark.parametrize("form", ["tensor", "pillow", "bgr"])
+@pytest.mark.sweep(keep_one_in=5)
 def test_160_alpamayo_frames(threads, form):
     frame = {
         "tensor": torch.from_numpy(noise(3, 1080, 1920)),
@@ -38,6 +39,7 @@ def test_160_alpamayo_frames(threads, form):
 
 
 @pytest.mark.parametrize("form", ["array", "pillow"])
+@pytest.mark.sweep(keep_one_in=2)
 def test_a_768_frame_clip(form):
     frame = picture(720, 1280)
     clip = [frame] * 768 if form == "pillow" else np.broadcast_to(frame, (768, 720, 1280, 3))
@@ -46,6 +48,7 @@ def test_a_768_frame_clip(form):
     assert peak_over_output(processor, clip, num_frames=768, fps=None) <= 1.1
 
 
+@pytest.mark.slow
 def test_flat_over_10000_new_sizes():
     processor, pixels = ours(Fast, SIZE_PER_CALL | budget(784, 3136)), noise(160, 260, 3)
     sizes = [(height, width) for height in range(60, 160) for width in range(160, 260)]
@@ -56,6 +59,7 @@ def test_flat_over_10000_new_sizes():
     assert resident() - before < 4 << 20
 
 
+@pytest.mark.slow
 def test_an_output_past_two_billion_values():
     pixels = noise(3, 1024, 1024)
     raw = {"do_resize": False, "do_rescale": False, "do_normalize": False, "patch_size": 16}

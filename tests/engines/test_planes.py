@@ -70,6 +70,7 @@ def written(plan, name="native"):
 
 
 @pytest.mark.parametrize(("cls", "kind"), KINDS)
+@pytest.mark.sweep(keep_one_in=5)
 def test_random_plans(engine, threads, cls, kind):
     for seed in range(24):
         draw = random.Random(seed)

@@ -137,6 +137,7 @@ def test_an_upstream_that_refuses_lanczos_gives_a_clear_error(monkeypatch):
         ours()(picture(), resample=1, rescale_factor=0.0124)
 
 
+@pytest.mark.slow
 def test_torchs_default_capability():
     code = """
         from support import *

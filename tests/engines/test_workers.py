@@ -43,6 +43,7 @@ def test_copies(cls):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.sweep(keep_one_in=2)
 def test_data_loader(method):
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"no {method} here")

@@ -53,6 +53,7 @@ def visit(python, tmp_path):
     return visit
 
 
+@pytest.mark.slow
 def test_from_a_hub_id_then_offline_then_saved_and_moved(visit, checkpoints, tmp_path):
     folder = export(checkpoints["qwen3_vl"], tmp_path / "export")
     with stand_in_hub.serve() as hub:
@@ -97,6 +98,7 @@ def test_the_stored_export_of_the_third_form(visit, tmp_path):
     assert explain(loaded)[0].engine == "native"
 
 
+@pytest.mark.slow
 def test_a_compiled_export_after_one_without_a_core(visit, tmp_path):
     """The first has run by the time that the second is loaded. A worker gets the core too."""
     first = export("qwen3-vl", tmp_path / "first", source_only=True)

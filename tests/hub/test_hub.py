@@ -89,6 +89,7 @@ def hide_the_package(monkeypatch, request):
 
 
 @pytest.mark.parametrize("resaved", [False, True], ids=["published", "resaved"])
+@pytest.mark.sweep(keep_one_in=5)
 def test_trusted_untrusted_and_saved_again(checkpoint, tmp_path, resaved):
     stock = AutoProcessor.from_pretrained(checkpoint)
     if resaved:
@@ -168,6 +169,7 @@ def test_an_untrusted_load_is_saved_as_a_plain_checkpoint(checkpoints, tmp_path,
 @pytest.mark.parametrize(
     "family", [f for f in FAMILIES if not f.is_video and class_of(f)], ids=lambda f: f.name
 )
+@pytest.mark.sweep(keep_one_in=7)
 def test_every_family(family, tmp_path):
     (stock := class_of(family)()).save_pretrained(tmp_path / "source")
     folder = export(tmp_path / "source", tmp_path / family.model)
@@ -461,6 +463,7 @@ def test_push_and_download_with_the_real_client(checkpoints, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_through_a_mirror_and_then_offline(tmp_path):
     code = """
         import os, pathlib, sys

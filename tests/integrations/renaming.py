@@ -77,6 +77,7 @@ functions = [t for t in gc.get_objects() if type(t) is FunctionType]
 things = [f for f in functions if is_theirs(f.__globals__.get("__name__"))]
 things += [t for t in gc.get_objects() if issubclass(type(t), type) and is_theirs(t.__module__)]
 things += [m for name, m in sys.modules.items() if is_theirs(name) and type(m) is ModuleType]
+gc.freeze()  # or each fork copies all the memory that the collector visits
 broken = []
 for name in names:
     if (child := os.fork()) == 0:

@@ -36,6 +36,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("method", sorted({*multiprocessing.get_all_start_methods()} - {"fork"}))
+@pytest.mark.sweep(keep_one_in=2)
 def test_a_child_agrees_with_its_parent(tmp_path, method):
     pytest.importorskip("qwen_vl_utils")
     picture(56, 84).save(tmp_path / "turned.jpg", exif=orientation(6))

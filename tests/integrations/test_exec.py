@@ -10,7 +10,7 @@ import textwrap
 import venv
 
 import pytest
-from support import linux_only
+from support import COLLECT_SELDOM, linux_only
 
 EXEC = [sys.executable, "-m", "hf_fastpatch", "exec", "--"]
 RESIZE = """
@@ -35,7 +35,7 @@ def launch(tmp_path):
 
 
 def python(code):
-    return sys.executable, "-c", textwrap.dedent(code)
+    return sys.executable, "-c", COLLECT_SELDOM + textwrap.dedent(code)
 
 
 def account(route, pictures, engine="native"):
@@ -80,6 +80,7 @@ def test_the_line_names_the_engine(launch):
 @pytest.mark.parametrize(
     "first", ["import qwen_vl_utils", "from hf_fastpatch import FastPatchImageProcessor"]
 )
+@pytest.mark.sweep(keep_one_in=2)
 def test_processors_whatever_is_imported_first(launch, checkpoints, first):
     done = launch(
         *python(f"""

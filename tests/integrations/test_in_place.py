@@ -228,6 +228,7 @@ def test_the_public_classes_are_plain_statements(cls):
     assert "Args:" in cls.__doc__ and attempted and not failed
 
 
+@pytest.mark.slow
 def test_a_users_own_full_processor_is_published(checkpoints, tmp_path):
     (tmp_path / "mine.py").write_text(
         "from transformers import Qwen2VLProcessor\nclass Mine(Qwen2VLProcessor): pass"

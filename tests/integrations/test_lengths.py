@@ -108,6 +108,7 @@ def test_an_error_names_the_conversation(stock):
 MARKS = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
 MARKS |= dict.fromkeys(("boi_token", "eoi_token", "audio_token", "boa_token", "eoa_token"), "<|x|>")
 TEMPLATE = "{% for part in messages[0].content %}{{ part.text or mark }}{% endfor %}"
+PUBLIC_NAMES = set(transformers.__all__)
 
 
 def full_processor(model, folder):
@@ -118,7 +119,7 @@ def full_processor(model, folder):
             n
             for n in dir(package)
             if n.endswith("Processor")
-            and n in dir(transformers)
+            and n in PUBLIC_NAMES
             and not n.endswith(("ImageProcessor", "VideoProcessor"))
         )
         cls = getattr(package, name)

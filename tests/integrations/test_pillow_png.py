@@ -5,6 +5,7 @@ import sys
 import threading
 import warnings
 import zlib
+from functools import cache
 
 import pytest
 from hypothesis import given, settings
@@ -74,11 +75,16 @@ def test_an_error_after_the_pixels_is_still_raised():
     assert is_loaded_by_us(content) and "too large" in loaded(content)[0]
 
 
+@cache
+def undamaged():
+    return encoded(size=(300, 400))
+
+
 @settings(max_examples=5 * settings().max_examples)
 @given(at=st.floats(0, 1), damage=st.sampled_from(["cut", "zeros", "flip"]), lenient=st.booleans())
 def test_any_damage_is_pillows_business(at, damage, lenient, monkeypatch):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
-    content = bytearray(encoded(size=(300, 400)))
+    content = bytearray(undamaged())
     at = int(at * (len(content) - 1))
     content[at:] = {"cut": b"", "zeros": bytes(len(content) - at)}.get(
         damage, bytes([content[at] ^ 1]) + content[at + 1 :]

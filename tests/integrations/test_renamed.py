@@ -27,15 +27,19 @@ PATCHED = {
     for target in patch.targets
 }
 NAMES = sorted({*USED, *PATCHED} - PUBLIC)
+FEW = ["rescale_and_normalize", "load_image", "fetch_videos"]
+OTHERS = [name for name in NAMES if name not in FEW]
 
 
 @linux_only
-@pytest.mark.parametrize("half", [0, 1])
-def test_each_name_that_we_use_may_be_renamed(checkpoints, tmp_path, served, half):
+@pytest.mark.parametrize(
+    "names", [FEW, pytest.param(OTHERS, marks=pytest.mark.slow)], ids=["few", "others"]
+)
+def test_each_name_that_we_use_may_be_renamed(checkpoints, tmp_path, served, names):
     picture().save(tmp_path / "a.png")
     media = served(tmp_path / "a.png"), write_mp4(tmp_path / "a.mp4", frames=4)
     script = Path(__file__).with_name("renaming.py")
-    command = [sys.executable, script, checkpoints["qwen3_vl"], *media, *NAMES[half::2]]
+    command = [sys.executable, script, checkpoints["qwen3_vl"], *media, *names]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(done.stdout.splitlines()) > len(NAMES) // 4
+    assert len(done.stdout.splitlines()) > len(names) // 2

@@ -194,6 +194,7 @@ def test_the_sweep_finds_the_modules():
 
 
 @pytest.mark.parametrize("module", MODULES)
+@pytest.mark.sweep(keep_one_in=7)
 def test_a_class_gives_upstreams_bytes_on_its_tier(module):
     for cls in classes_in(module):
         draw = random.Random(cls.__name__)

@@ -114,6 +114,7 @@ def check_any_batch(cls, engine, data):
 @every_class
 @settings(max_examples=settings().max_examples // 5)
 @given(data=st.data())
+@pytest.mark.sweep(keep_one_in=5)
 def test_any_batch(cls, data):
     check_any_batch(cls, "native", data)
 
@@ -121,6 +122,7 @@ def test_any_batch(cls, data):
 @each_layout
 @settings(max_examples=settings().max_examples // 10)
 @given(data=st.data())
+@pytest.mark.sweep(keep_one_in=13)
 def test_each_layout_on_each_engine(cls, engine, threads, data):
     check_any_batch(cls, engine, data)
 
@@ -217,6 +219,7 @@ def assert_same_outcome(cls, inputs, config=None, **kwargs):
 
 @every_class
 @pytest.mark.parametrize("name", ["temporal_patch_size", "merge_size", "pooling_kernel_size"])
+@pytest.mark.sweep(keep_one_in=7)
 def test_another_number_after_an_ordinary_call(cls, name):
     inputs = noise(6, 201, 130, 3) if cls._family.is_video else picture(201, 130)
     assert_same_outcome(cls, inputs)

@@ -44,11 +44,13 @@ FLOAT_LAYOUTS = {
 
 @both
 @given(images=st.lists(pictures(), min_size=1, max_size=3), settings=call_settings())
+@pytest.mark.sweep(keep_one_in=5)
 def test_any_batch_with_any_settings(cls, engine, threads, images, settings):
     assert_parity(images, engine, cls, SIZE_PER_CALL, **settings)
 
 
 @given(images=st.lists(pictures(FLOAT_LAYOUTS), min_size=1, max_size=3), settings=call_settings())
+@pytest.mark.sweep(keep_one_in=5)
 def test_float32(engine, threads, images, settings):
     assert_parity(images, engine, Fast, SIZE_PER_CALL, **settings)
 
@@ -96,6 +98,7 @@ def test_each_way_of_splitting_taps_over_lanes(cls, engine, scale):
 
 
 @both
+@pytest.mark.sweep(keep_one_in=5)
 def test_twelve_megapixels_in_several_pillow_blocks(cls, engine):
     torch.set_num_threads(2)
     assert_parity(picture(3024, 4032), engine, cls, {**QWEN2, "max_pixels": 1003520})

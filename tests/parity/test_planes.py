@@ -102,6 +102,7 @@ options = st.fixed_dictionaries(
 @every_class
 @settings(max_examples=settings().max_examples // 10)
 @given(shapes=st.lists(st.tuples(sides, sides, seeds), min_size=1, max_size=3), data=st.data())
+@pytest.mark.sweep(keep_one_in=3)
 def test_any_batch(cls, shapes, data):
     if "VideoProcessor" in cls.__name__:
         inputs = [noise(2, h, w, 3, seed=s) for h, w, s in shapes]
@@ -182,6 +183,7 @@ def test_in_place_and_through_a_pickle(cls):
     )
 
 
+@pytest.mark.slow
 def test_a_new_process_opens_a_pickle_of_a_class_that_has_no_row(tmp_path):
     (tmp_path / "p").write_bytes(pickle.dumps(swap_in(named("CLIP")())))
     code = """

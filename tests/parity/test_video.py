@@ -54,6 +54,7 @@ def padded(video, temporal):
     settings=call_settings(),
     floats=st.booleans(),
 )
+@pytest.mark.sweep(keep_one_in=7)
 def test_any_batch_with_any_settings(cls, engine, threads, batch, settings, floats):
     temporal = settings.setdefault("temporal_patch_size", 2)
     videos = [noise(*shape, seed=seed) for shape, seed, _ in batch]

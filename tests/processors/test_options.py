@@ -154,6 +154,7 @@ def test_an_out_that_overlaps_the_input_is_refused(form):
 
 
 @pytest.mark.parametrize("cls", [Fast, Video3])
+@pytest.mark.slow
 def test_options_hold_under_torch_compile(cls):
     frames = torch.from_numpy(noise(4, 3, 64, 64))
     processor = ours(cls, output_dtype=torch.float16, do_sample_frames=False)

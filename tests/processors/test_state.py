@@ -140,6 +140,7 @@ STATES = {
 
 @pytest.mark.parametrize("state", STATES)
 @pytest.mark.parametrize("model", ["Qwen2VL", "DINOv3ViT", "CLIP", "Siglip2", "LlavaNext"])
+@pytest.mark.sweep(keep_one_in=3)
 def test_torchs_global_state(model, state):
     cls, floats = stock_class(model), torch.rand(3, 90, 90)
     calls = [(picture(), {}), (picture(), {"do_normalize": False}), (floats * 255, {})]
@@ -213,6 +214,7 @@ def test_inputs_and_outputs_are_freed_at_once(checkpoints, tmp_path, without_col
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.sweep(keep_one_in=4)
 def test_an_interrupt_at_any_moment_leaves_nothing_behind(checkpoints, tmp_path, route):
     call, make = routes(checkpoints["qwen3_vl"], tmp_path)[route]
     given, kernels = make(), functional._utils._KERNEL_REGISTRY[functional.resize]

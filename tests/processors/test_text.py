@@ -67,6 +67,7 @@ def test_shortening_loses_nothing(pieces):
 
 @settings(max_examples=3 * settings().max_examples)
 @given(prompt=prompts(), options=text_options)
+@pytest.mark.sweep(keep_one_in=3)
 def test_any_prompts_and_options(pair, prompt, options, monkeypatch):
     # Without the check of a first call, which would mend a wrong result.
     monkeypatch.setattr(calling._TextSide, "_conforms", lambda *_: True)

@@ -114,6 +114,7 @@ def test_counting_tokens_decodes_nothing(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "LA", "P", "1"])
 @pytest.mark.parametrize("turn", [1, 3, 6, 7])
+@pytest.mark.sweep(keep_one_in=5)
 def test_png_on_both_decoders(engine, threads, tmp_path, mode, turn, monkeypatch):
     image = Image.fromarray(noise(70, 131, 4)).convert(mode)
     image.save(path := tmp_path / "a.png", exif=orientation(turn))

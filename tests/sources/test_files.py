@@ -187,6 +187,7 @@ def test_pillows_own_switches_apply(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("route", ["part", "full"])
+@pytest.mark.sweep(keep_one_in=5)
 def test_files_decode_in_parallel_and_few_at_once(
     engine, checkpoints, tmp_path, monkeypatch, route
 ):
@@ -231,6 +232,7 @@ def test_an_opened_file_is_an_ordinary_pillow_image(tmp_path):
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"exif": orientation(6)}])
+@pytest.mark.sweep(keep_one_in=5)
 def test_a_large_jpeg_is_decoded_into_kept_memory(engine, tmp_path, mode, options):
     paths = [tmp_path / f"{seed}.jpg" for seed in range(3)]
     for seed, path in enumerate(paths):

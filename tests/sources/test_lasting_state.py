@@ -28,13 +28,11 @@ def garbage_of(call):
     """The number of objects that only the garbage collector can free after the call."""
     call()  # imports make garbage of their own
     gc.collect()
-    gc.freeze()
     gc.disable()
     try:
         call()
         return gc.collect()
     finally:
-        gc.unfreeze()
         gc.enable()
 
 

@@ -162,6 +162,7 @@ PLAIN = {
 
 
 @pytest.mark.parametrize("name", [*SKIPPED, *PLAIN])
+@pytest.mark.sweep(keep_one_in=3)
 def test_every_kind_of_file(tmp_path, plain_decodes, name):
     path = write_video(tmp_path / name, **{**SKIPPED, **PLAIN}[name])
     samplers = [every(3), every(3, 1), every(5, 2), every(14, 10), lambda metadata: [7, 7, 22]]

@@ -191,8 +191,12 @@ def call_settings(draw):
 SIZE_PER_CALL = {k: v for k, v in QWEN2.items() if not k.endswith("_pixels")} | budget(3136, 10**6)
 
 
+# The garbage collector takes a quarter of the time of a process that only imports transformers.
+COLLECT_SELDOM = "import atexit, gc; gc.set_threshold(200_000); atexit.register(gc.freeze)\n"
+
+
 def run_python(code, *args, env=None, cwd=None):
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    command = [sys.executable, "-c", COLLECT_SELDOM + textwrap.dedent(code), *map(str, args)]
     done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
