@@ -17,6 +17,8 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
 COLUMNS = ["transformers", "torch", "pillow"]
+# The long sweeps over our engines test nothing that differs between versions of transformers.
+MARKERS = "not (slow and engines)"
 
 
 def requirements(row: str) -> list[str]:
@@ -39,7 +41,8 @@ def run_row(python: Path, row: str) -> tuple[list[str], bool]:
     versions = subprocess.check_output([python, "-c", listing], text=True).split()
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.xml")
-        status = module("pytest", "-q", "-n", "2", f"--junitxml={report}", check=False)
+        options = "-q", "-n", "2", "-m", MARKERS, f"--junitxml={report}"
+        status = module("pytest", *options, check=False)
         counts = ElementTree.parse(report).getroot()[0].attrib
     skipped, failed = int(counts["skipped"]), int(counts["failures"]) + int(counts["errors"])
     passed = int(counts["tests"]) - skipped - failed
