@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pages import DOCS, fill_in, table
 
 from hf_fastpatch.attach.patches import PATCHES
-from hf_fastpatch.attach.patching import PILLOW, PROCESSORS, VLLM
+from hf_fastpatch.attach.patching import COMPARE_PILLOW, PILLOW, PROCESSORS, VLLM
 from hf_fastpatch.processors.families import FAMILIES, Family
 
 
@@ -27,6 +27,7 @@ def models_table() -> str:
 
 def patches_table() -> str:
     switches = {PROCESSORS: "", PILLOW: "`exec`, `pillow=True`", VLLM: "`exec`, the plugin"}
+    switches[COMPARE_PILLOW] = "`--compare`"
     names: dict[tuple[str, str], dict[str, dict[str, None]]] = {}
     for patch in PATCHES:
         library, target = patch.module.partition(".")[0], patch.targets[0]

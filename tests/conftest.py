@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 _home = tempfile.TemporaryDirectory()
 os.environ.update(HF_HOME=_home.name, HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
-for _name in ("ENGINE", "ISA", "LEDGER", "OFF", "STRICT", "VLLM"):
+for _name in ("COMPARE", "ENGINE", "ISA", "LEDGER", "OFF", "STRICT", "VLLM"):
     os.environ.pop(f"HF_FASTPATCH_{_name}", None)
 os.environ.pop("HF_TOKEN", None)
 # Importing torch and transformers makes a million objects and little garbage. The garbage collector

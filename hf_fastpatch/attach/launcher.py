@@ -60,15 +60,20 @@ def _execute(words: list[str], variables: dict[str, str], ignored: int) -> int:
         return 127 if isinstance(error, FileNotFoundError) else 126
 
 
-def launch(words: list[str]) -> int:
+def launch(words: list[str], compare: int = 0, strict: bool = False) -> int:
     """Run a command so that Python finds our `sitecustomize` first, and print a summary after it.
 
     Usually the command replaces this process, and a watcher process prints the summary. If this
-    function returns, its result is the exit status.
+    function returns, its result is the exit status. `compare` is the number of calls of each route
+    to run both ways.
     """
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
     _restore_locale(variables)
+    if compare:
+        variables["HF_FASTPATCH_COMPARE"] = str(compare)
+    if strict:
+        variables["HF_FASTPATCH_STRICT"] = "1"
     with ExitStack() as ending:
         if not os.path.isdir(variables.get(ledger.VARIABLE, "")):  # else an outer `exec` reports
             try:
@@ -80,6 +85,8 @@ def launch(words: list[str]) -> int:
             except OSError as error:
                 ending.close()
                 tell(f"there will be no summary: {error}")
+        if compare:
+            ledger.mark(summary.COMPARING, variables.get(ledger.VARIABLE))
         execute = partial(_execute, words, variables, _signals_ignored_by_shell())
         if not supervisor.is_needed():
             return execute()

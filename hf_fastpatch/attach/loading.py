@@ -135,6 +135,8 @@ def init_full_processor(
 ) -> None:
     original(processor, *args, **kwargs)
     parts = full.parts_of(processor)
+    if PROCESSORS in switches_on:
+        wrap_call(type(processor))
     if any(state_of(type(part)) for part in parts):
         # Loading gives the tokenizer the same keywords, and it would save them, or fail to.
         for name in INSTANCE_OPTIONS:

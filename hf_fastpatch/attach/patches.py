@@ -11,6 +11,8 @@ from ..integrations.qwen_vl_utils.threads import install_executor
 from ..integrations.vllm.connector import register_connector
 from .import_hooks import Undo
 from .patching import (
+    COMPARE,
+    COMPARE_PILLOW,
     PILLOW,
     PROCESSORS,
     REMOTE_CODE,
@@ -86,7 +88,9 @@ class _InheritedSwitches:
         switch_on(switches)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), ([name for name in switches_on if name not in (SWAPPED, REMOTE_CODE)],)
+        return type(self), (
+            [name for name in switches_on if name not in (SWAPPED, REMOTE_CODE, COMPARE)],
+        )
 
 
 def _propagate_to_children(process: ModuleType) -> Undo:
@@ -146,6 +150,7 @@ PATCHES = (
     _of_qwen_vl_utils("process_vision_info", qwen.vision_info, "Fetches images in parallel"),
     Patch(PILLOW, "PIL.Image", ("Image.resize",), pillow.resize, "Resizes with our kernel"),
     Patch(PILLOW, "PIL.PngImagePlugin", ("PngImageFile.load_prepare",), pillow.load_prepare, "Decodes a plain PNG with the faster decoder"),
+    Patch(COMPARE_PILLOW, "PIL.ImageFile", ("ImageFile.load",), pillow.load, "Compares the loading of a PNG"),
 
     Patch(VLLM, "vllm.multimodal.media", ("MEDIA_CONNECTOR_REGISTRY",), None, "Loads an image without copies, and decodes a known one only if its pixels are wanted", install=register_connector),
     Patch(VLLM, "vllm.multimodal.parse", ("normalize_image",), vllm_loading.normalize_image, "Does not copy an image that we loaded"),

@@ -8,14 +8,15 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from ..common.probes import fork_lock
-from ..common.scope import is_bypassed
 from ..common.wrapping import ORIGINALS, Function, unpatched
 from ..integrations.vllm.connector import tell_if_too_old
 from ..report.messages import cannot_attach, say_once, why_transformers_is_too_old
+from ..scope import is_bypassed
 from .import_hooks import Undo, when_imported
 
 # A switch is a group of patches that go on and off together.
 PROCESSORS, PILLOW, VLLM = "processors", "pillow", "vllm"
+COMPARE, COMPARE_PILLOW = "compare", "compare pillow"
 SUBCLASSES = "subclasses"  # has no patches of its own, and changes the class that loading builds
 SWAPPED = "swapped"  # what processors with our subclasses need while nothing else is on
 REMOTE_CODE = "remote code"  # what a trusted export needs while nothing else is on

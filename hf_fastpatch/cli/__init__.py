@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .. import __version__
 from ..attach.launcher import launch
+from ..common.comparing import DEFAULT_LIMIT
 from ..hub.presets import PRESETS
 from ..report.messages import printable
 
@@ -66,8 +67,14 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "Run a command with hf_fastpatch on in every Python process under it."
     execute = commands.add_parser(
-        "exec", help=summary, description=summary, usage="%(prog)s -- COMMAND ..."
+        "exec", help=summary, description=summary, usage="%(prog)s [options] -- COMMAND ..."
     )
+    text = "run the first calls both ways, give the command upstream's results, and report"
+    execute.add_argument("--compare", action="store_true", help=text)
+    text = "the calls of each kind that each process compares (default: 50); implies --compare"
+    execute.add_argument("--compare-calls", type=_positive, metavar="N", help=text)
+    text = "give upstream's pixels even for files that it misreads, such as transparent ones"
+    execute.add_argument("--strict", action="store_true", help=text)
     execute.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND ...")
 
     verify = command(
@@ -138,7 +145,7 @@ def _run_command(args: argparse.Namespace) -> int:
         words = args.words[1:] if args.words[:1] == ["--"] else args.words
         if not words:
             raise ValueError("exec needs a command, as in: hf-fastpatch exec -- python train.py")
-        return launch(words)
+        return launch(words, args.compare_calls or DEFAULT_LIMIT * args.compare, args.strict)
 
     from ..engines.engine import forced
     from . import commands

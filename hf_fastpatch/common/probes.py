@@ -17,8 +17,8 @@ from functools import partial, wraps
 from typing import Any
 
 from ..report.messages import say_once
+from ..scope import Result, upstream_only
 from .caching import Cache
-from .scope import Result, upstream_only
 
 # Probes import modules and fill caches. A child that is forked in the middle of one would inherit
 # locks that nobody releases, so a fork waits for this lock.
@@ -27,6 +27,7 @@ fork_lock = threading.RLock()
 _LONGEST_FORK_WAIT = 30.0  # seconds
 _is_forked = False
 results: Cache[Any] = Cache(4096)
+count = 0  # of the probes that have run, so that a timing can leave them out
 
 
 def _after_fork_in_parent() -> None:
@@ -74,6 +75,8 @@ def run_isolated(run: Callable[[], Result]) -> Result:
 
 
 def _result_or_none(run: Callable[[], Result]) -> Result | None:
+    global count
+    count += 1
     try:
         return run_isolated(run)
     except Exception:

@@ -15,8 +15,8 @@ from transformers import AutoImageProcessor, AutoProcessor, AutoVideoProcessor
 from ..attach.switching import enable
 from ..bundle.packing import LOADER, PACKAGE, Files, code_files, platforms_in
 from ..common.equality import identical
-from ..common.scope import upstream_only
 from ..processors.saving import MODULE, auto_map, derives_from_our_class
+from ..scope import upstream_only
 from .cards import card_for, inherited_metadata
 from .checkpoints import (
     Checkpoint,

@@ -10,6 +10,7 @@ from time import perf_counter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from ..common.comparing import compared, never
 from ..common.probes import probed
 from ..common.wrapping import Function
 from ..report.counting import note
@@ -92,6 +93,11 @@ def _reduced(
     return reduce(factors, box=region), edges
 
 
+def _resize_route(self: "Image", *args: object, **kwargs: object) -> str | None:
+    return "Image.resize" if _supported_arguments(self, *args, **kwargs) else None
+
+
+@compared(_resize_route)
 def resize(original: Function, /, self: "Image", *args: Any, **kwargs: Any) -> "Image":
     if not (arguments := _supported_arguments(self, *args, **kwargs)):
         return original(self, *args, **kwargs)
@@ -148,6 +154,7 @@ def _decode_png(image: "PngImageFile") -> bool:
     return True
 
 
+@compared(never)
 def load_prepare(original: Function, image: "PngImageFile", /) -> None:
     """Let Pillow allocate the pixels, and then fill them with the faster decoder.
 
@@ -163,3 +170,14 @@ def load_prepare(original: Function, image: "PngImageFile", /) -> None:
     if _decode_png(image):
         image.tile = [image.tile[0]._replace(extents=(0, 0, image.width, 1))]
         note("PNG loading", "kornia-rs", None, 1, perf_counter() - start)
+
+
+def _load_route(image: "PngImageFile", /) -> str | None:
+    is_unread = image.format == "PNG" and image.tile
+    return "PNG loading" if is_unread and image.width * image.height >= _SMALLEST_PNG_AREA else None
+
+
+@compared(_load_route, lambda _, image: image)
+def load(original: Function, image: "PngImageFile", /) -> object:
+    """Patched only for a comparison, as `load_prepare` runs in the middle of this call."""
+    return original(image)

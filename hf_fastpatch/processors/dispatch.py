@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..common.scope import Result, current_scope, run_in_scope
+from ..common.comparing import by_class, compared
 from ..common.wrapping import ORIGINALS, Function, run_on_copy
 from ..engines.engine import forced
 from ..report.counting import note
 from ..report.messages import has_said, say_once
 from ..report.switches import OFF, is_off
+from ..scope import Result, current_scope, run_in_scope
 from . import compat
 from .call import Call, InvalidInput, InvalidSetting, Keywords, SubProcessor, Unsupported
 from .class_state import state_of
@@ -78,6 +79,7 @@ def dispatch(
     return result
 
 
+@compared(by_class)
 def preprocess_images(
     original: Function, processor: SubProcessor, /, images: object, *args: object, **kwargs: object
 ) -> Any:
@@ -85,6 +87,7 @@ def preprocess_images(
     return dispatch(original, processor, images, args, kwargs)
 
 
+@compared(by_class)
 def preprocess_videos(
     original: Function, processor: SubProcessor, /, videos: object, **kwargs: object
 ) -> Any:
@@ -92,6 +95,7 @@ def preprocess_videos(
     return dispatch(original, processor, videos, (), kwargs)
 
 
+@compared(by_class)
 def call_processor(
     original: Function, processor: SubProcessor, /, *args: object, **kwargs: object
 ) -> Any:

@@ -1,7 +1,9 @@
 """Wrappers of a full processor, which holds a tokenizer and an image or video processor."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
+from ..common.comparing import compared, never
 from ..common.wrapping import Function, is_replaced
 from .call import SubProcessor
 from .class_state import is_attached, state_of
@@ -47,6 +49,7 @@ def _gets_calls_directly(part: SubProcessor | None) -> TypeGuard[SubProcessor]:
     return not any(map(is_replaced, (part.preprocess, type(part).__call__, part.fetch_images)))
 
 
+@compared(never)
 def prepare_inputs_layout(
     original: Function, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -63,6 +66,20 @@ def prepare_inputs_layout(
     return pictures, text, clips, *rest
 
 
+def _has_media(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return value.get("type") in ("image", "video") or _has_media(value.get("content"))
+    return isinstance(value, (list, tuple)) and any(map(_has_media, value))
+
+
+def _chat_route(
+    processor: object, /, conversation: object, *_: object, **kwargs: object
+) -> str | None:
+    has_work = kwargs.get("tokenize") and _has_media(tidy_conversations(conversation))
+    return type(processor).__name__ if has_work else None
+
+
+@compared(_chat_route)
 def apply_chat_template(
     original: Function, processor: "ProcessorMixin", /, conversation: Any, *args: Any, **kwargs: Any
 ) -> Any:

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..common.scope import current_scope
+from ..common.comparing import INSTANCE_OPTIONS as INSTANCE_OPTIONS
 from ..common.wrapping import Function
 from ..plan.pictures import Array
+from ..scope import current_scope
 from ..sources.pillow_memory import blocks_of
 
-# Those that may also be set on an instance, and that a full processor passes on.
-INSTANCE_OPTIONS = ("output_dtype", "cpu_exact", "input_divisor")
 _OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 

@@ -6,10 +6,12 @@ A route is the class or function that the program called, such as "Qwen2VLImageP
 import logging
 import os
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..scope import current_scope
 from . import ledger
-from .messages import OTHER_REASONS, printable, tell
+from .messages import OTHER_REASONS, printable, say_once, tell
 from .tables import Row, Table
 
 # A reason may quote a size or a file's name, so a long run could give any number of them.
@@ -57,6 +59,8 @@ def _log_first_call(route: str, engine: str, reason: str | None, is_first: bool)
 
 def note(route: str, engine: str, reason: str | None, pictures: int, seconds: float) -> None:
     """Count one finished call."""
+    if (events := current_scope().events) is not None:
+        events.append(pictures)
     is_first = is_new = False
     with _lock:
         if (counts := _counts.get((route, engine, reason))) is None:
@@ -76,6 +80,19 @@ def note(route: str, engine: str, reason: str | None, pictures: int, seconds: fl
                 copy[2] += seconds
     if is_first or is_new:  # outside the lock, as a log handler may block
         _log_first_call(route, engine, reason, is_first)
+
+
+def note_difference(name: str, traits: Sequence[str], upstream: str) -> None:
+    """Count an image that we read correctly where the `upstream` library does not. Warn once."""
+    cause = " and ".join(traits)
+    if (events := current_scope().events) is not None:
+        return events.append((cause, name))
+    ledger.add("", ledger.ON_PURPOSE, cause, 1)
+    say_once(
+        f"{name} has {cause}, which {upstream} misreads, so the result differs from theirs on "
+        "purpose. Set HF_FASTPATCH_STRICT=1 to get theirs. This is said only once.",
+        topic="deliberate difference",
+    )
 
 
 def stats() -> Table[Usage]:

@@ -17,22 +17,25 @@ from zlib import crc32
 from .messages import printable
 
 VARIABLE = "HF_FASTPATCH_LEDGER"
+# In the place of an engine's name, these mark the other kinds of entry.
+ON_PURPOSE, COMPARED = "on purpose", "compared: "
 
 _COUNTERS = struct.Struct("3d")  # calls, pictures, seconds
-_LABEL = 488  # bytes of route, engine and reason, which follow the counters
+_LABEL = 1000  # bytes of route, engine and reason, which follow the counters
 _SLOT = _COUNTERS.size + _LABEL
 _PAGE = 32 * _SLOT
 
 _pages: dict[Path, mmap.mmap] = {}  # those that this process alone writes to
+_counters: dict[tuple[str, str, str], "memoryview[float] | None"] = {}
 
 
 def _path_of_mark(folder: str, event: str) -> Path:
     return Path(folder, f"mark-{crc32(printable(event).encode()):x}")
 
 
-def mark(event: str) -> bool:
+def mark(event: str, folder: str | None = None) -> bool:
     """Record an event, and return whether this process is the first under `exec` to do so."""
-    if folder := os.environ.get(VARIABLE):
+    if folder := folder or os.environ.get(VARIABLE):
         with suppress(OSError):
             _path_of_mark(folder, event).touch(exist_ok=False)
             return True
@@ -82,9 +85,19 @@ def counters(route: str, engine: str, reason: str | None) -> "memoryview[float] 
     return None
 
 
+def add(route: str, kind: str, detail: str, *amounts: float) -> None:
+    """Add to the counters of an entry that `stats` does not list."""
+    if (key := (route, kind, detail)) not in _counters:
+        _counters[key] = counters(*key)
+    if (counts := _counters[key]) is not None:
+        for index, amount in enumerate(amounts):
+            counts[index] += amount
+
+
 def forget_pages() -> None:
-    """In a forked child, leave the parent's pages to the parent."""
+    """For a new ledger, and for a forked child, which leaves the parent's pages to the parent."""
     _pages.clear()
+    _counters.clear()
 
 
 def entries(folder: str) -> Iterator[tuple[str, str, str, float, float, float]]:

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from contextlib import suppress
 
 _said: set[Hashable] = set()
@@ -38,22 +38,6 @@ def tell(*lines: str) -> None:
     with suppress(AttributeError, OSError, ValueError):
         sys.stderr.write("".join(f"hf_fastpatch: {printable(line)}\n" for line in lines))
         sys.stderr.flush()
-
-
-_TOPIC = "deliberate difference"
-
-
-def has_told_of_difference() -> bool:
-    return has_said(_TOPIC)
-
-
-def tell_of_difference(name: str, traits: Sequence[str], upstream: str) -> None:
-    """Warn once that we read an image correctly where the `upstream` library does not."""
-    say_once(
-        f"{name} has {' and '.join(traits)}, which {upstream} misreads, so the result differs "
-        "from theirs on purpose. Set HF_FASTPATCH_STRICT=1 to get theirs. This is said only once.",
-        topic=_TOPIC,
-    )
 
 
 def why_transformers_is_too_old() -> str | None:

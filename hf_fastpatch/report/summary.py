@@ -8,8 +8,10 @@ from contextlib import suppress
 
 from . import ledger
 from .messages import OTHER_REASONS, tell
+from .verdicts import comparison_lines
 
 IMPORTED_TRANSFORMERS = "imported transformers"
+COMPARING = "comparing"
 _MOST_REASONS = 3  # for each route
 
 
@@ -20,6 +22,7 @@ def _lock_folder(folder: str, pid: int) -> str:
 
 def begin() -> str:
     """Make the ledger's folder, for a command that ends when this process does."""
+    ledger.forget_pages()
     folder = os.path.abspath(tempfile.mkdtemp(prefix="hf-fastpatch-"))
     try:
         os.mkdir(_lock_folder(folder, os.getpid()))
@@ -29,22 +32,28 @@ def begin() -> str:
     return folder
 
 
-def _pictures(number: int) -> str:
-    return f"{number:,} picture{'s' * (number != 1)}"
+def _images(number: int) -> str:
+    return f"{number:,} image{'s' * (number != 1)}"
 
 
 def _lines(folder: str) -> list[str]:
+    entries = sorted(ledger.entries(folder))
+    if ledger.is_marked(folder, COMPARING):
+        return comparison_lines(entries)
+    on_purpose: Counter[str] = Counter()
     sped_up: Counter[tuple[str, str]] = Counter()
     seconds_of: dict[tuple[str, str], float] = {}
     left: dict[str, Counter[str]] = {}
-    for route, engine, reason, _, pictures, seconds in sorted(ledger.entries(folder)):
-        if engine == "upstream":
+    for route, engine, reason, calls, pictures, seconds in entries:
+        if engine == ledger.ON_PURPOSE:
+            on_purpose[reason] += int(calls)
+        elif engine == "upstream":
             left.setdefault(route, Counter())[reason] += int(pictures)
         else:
             sped_up[route, engine] += int(pictures)
             seconds_of[route, engine] = seconds_of.get((route, engine), 0.0) + seconds
     lines = [
-        f"{route}: {_pictures(number)} on the {engine} engine in {seconds_of[route, engine]:.3f} s"
+        f"{route}: {_images(number)} on the {engine} engine in {seconds_of[route, engine]:.3f} s"
         for (route, engine), number in sped_up.most_common()
     ]
     if not sped_up and ledger.is_marked(folder, IMPORTED_TRANSFORMERS):
@@ -55,8 +64,12 @@ def _lines(folder: str) -> list[str]:
         if rest := reasons.total() - sum(number for _, number in ranked):
             ranked.append((OTHER_REASONS, rest))
         for reason, number in ranked:
-            line = f"{route}: {_pictures(number)} left to upstream"
+            line = f"{route}: {_images(number)} left to upstream"
             lines.append(f"{line}: {reason}" if reason else line)
+    if total := on_purpose.total():
+        causes = ", ".join(cause for cause, _ in on_purpose.most_common())
+        count = "1 image differs" if total == 1 else f"{total:,} images differ"
+        lines.append(f"{count} on purpose ({causes}); `exec --strict` gives upstream's pixels")
     return lines
 
 

@@ -2,6 +2,8 @@
 
 import os
 
+from ..scope import current_scope
+
 
 def is_set(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("1", "true", "yes", "on")
@@ -9,7 +11,7 @@ def is_set(name: str) -> bool:
 
 def is_off() -> bool:
     """Whether upstream's code is to run everywhere."""
-    return is_set("HF_FASTPATCH_OFF")
+    return is_set("HF_FASTPATCH_OFF") or current_scope().off
 
 
 OFF = "HF_FASTPATCH_OFF=1"  # the reason that is reported for such a call

@@ -24,7 +24,7 @@ INIT = [
 ]
 ABOVE = {"first": [], "under an init": INIT, "under an init and a script": [*INIT, *SHELL]}
 WORK = "from hf_fastpatch.report.counting import note; note('A', 'native', None, 1, 0.5)"
-SUMMARY = "hf_fastpatch: A: 1 picture on the native engine in 0.500 s\n"
+SUMMARY = "hf_fastpatch: A: 1 image on the native engine in 0.500 s\n"
 
 
 def python(code):

@@ -9,8 +9,8 @@ from support.interrupts import interrupt_everywhere
 from hf_fastpatch.common.caching import Cache, frozen
 from hf_fastpatch.common.equality import difference, identical
 from hf_fastpatch.common.probes import fork_lock, probe
-from hf_fastpatch.common.scope import Scope, current_scope
 from hf_fastpatch.common.wrapping import run_on_copy
+from hf_fastpatch.scope import Scope, current_scope
 
 
 def test_a_cache_is_bounded_and_keeps_only_what_it_may():

@@ -66,14 +66,14 @@ def test_every_process_is_switched_on_and_one_says_so(launch, tmp_path):
                 subprocess.run([sys.executable, __file__, "again"], check=True)
         """)
     )
-    pictures = f"{4 * len(multiprocessing.get_all_start_methods())} pictures"
+    pictures = f"{4 * len(multiprocessing.get_all_start_methods())} images"
     assert untimed(launch(sys.executable, script).stderr) == account("Image.resize", pictures)
     assert not list(tmp_path.glob("hf-fastpatch-*"))
 
 
 def test_the_line_names_the_engine(launch):
     done = launch(*python(RESIZE + "resize()"), HF_FASTPATCH_ENGINE="portable")
-    assert "Image.resize: 1 picture left to upstream: the native engine cannot" in done.stderr
+    assert "Image.resize: 1 image left to upstream: the native engine cannot" in done.stderr
     assert "on the native engine" not in done.stderr
 
 
@@ -98,7 +98,7 @@ def test_processors_whatever_is_imported_first(launch, checkpoints, first):
         """)
     )
     assert done.stderr.count("hf_fastpatch") == 2
-    assert account(done.stdout.strip(), "1 picture") in untimed(done.stderr.split("loaded")[-1])
+    assert account(done.stdout.strip(), "1 image") in untimed(done.stderr.split("loaded")[-1])
 
 
 def test_an_unrelated_process_loads_nothing_more(launch):
@@ -124,7 +124,7 @@ def test_the_users_own_sitecustomize_runs_once(launch, tmp_path):
     code = "resize(); import sys, sitecustomize; print(sys.runs, sitecustomize.__file__)"
     done = launch(*EXEC, *python(RESIZE + code), PYTHONPATH=on_the_path(tmp_path))
     assert done.stdout == f"1 {tmp_path / 'sitecustomize.py'}\n"
-    assert untimed(done.stderr) == account("Image.resize", "1 picture")
+    assert untimed(done.stderr) == account("Image.resize", "1 image")
 
 
 @linux_only

@@ -23,12 +23,12 @@ from support.videos import needs_decoder, write_video
 
 import hf_fastpatch
 from hf_fastpatch.common.equality import difference
-from hf_fastpatch.common.scope import upstream_only
 from hf_fastpatch.engines.native.core import core
 from hf_fastpatch.integrations.qwen_vl_utils import functions
 from hf_fastpatch.integrations.qwen_vl_utils.rounded_float import checked_kernel
 from hf_fastpatch.integrations.qwen_vl_utils.threads import install_executor
 from hf_fastpatch.report import counting, switches
+from hf_fastpatch.scope import upstream_only
 from hf_fastpatch.sources.video import streams
 
 stock = pytest.importorskip("qwen_vl_utils")

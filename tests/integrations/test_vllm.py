@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tomllib
@@ -19,13 +20,13 @@ from PIL import ExifTags, Image, ImageFile, ImageOps
 from support.interrupts import interrupt_everywhere
 from transformers import AutoProcessor
 
-from hf_fastpatch import disable
+from hf_fastpatch import disable, enable
 from hf_fastpatch.attach.loading import wrap_call
 from hf_fastpatch.attach.switching import attach_in_place, vllm_plugin
-from hf_fastpatch.common.scope import current_scope, upstream_only
 from hf_fastpatch.common.wrapping import rebound
 from hf_fastpatch.integrations.vllm import loading
 from hf_fastpatch.processors.text import calling as text
+from hf_fastpatch.scope import current_scope, upstream_only
 from integrations.test_pillow_png import with_a_failing_checksum
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (60, 90, 4), np.uint8)
@@ -359,3 +360,18 @@ def test_the_plugin_is_not_a_general_one_and_imports_nothing():
     )
     entry = project["entry-points"]["vllm.platform_plugins"]["hf_fastpatch"]
     assert subprocess.run([sys.executable, "-c", code, entry]).returncode == 0
+
+
+@pytest.mark.parametrize("verdict", ["identical", "DIFFERENT"])
+def test_a_comparison_gives_vllms_image_and_finds_a_planted_fault(
+    vllm, monkeypatch, capsys, verdict
+):
+    data = encoded(Image.new("RGBA", (70, 45), "red"), "PNG")
+    expected = facts(vllm.load(data))
+    if verdict == "DIFFERENT":
+        monkeypatch.setattr(loading, "_opaque_as_rgb", lambda image: Image.new("RGB", image.size))
+    enable(compare=True), attach_in_place()
+    assert [facts(vllm.load(data)) for _ in range(2)] == [expected] * 2
+    disable()
+    row = "2 +2" if verdict == "identical" else "2 +0 .*2 DIFFERENT"
+    assert re.search(f"vLLM image loading +{row}", capsys.readouterr().err, re.S)

@@ -49,18 +49,18 @@ def test_routes_engines_and_reasons(said):
     assert said(*python(code)) == [
         FIRST,
         r"B\x1b first ran on upstream's code: 1\t\ud800",
-        "A: 1,500 pictures on the native engine in 1.000 s",
-        "A: 1 picture on the portable engine in 2.000 s",
-        r"B\x1b: 9 pictures left to upstream",
-        r"B\x1b: 3 pictures left to upstream: 3\t\ud800",
-        r"B\x1b: 2 pictures left to upstream: 2\t\ud800",
-        r"B\x1b: 6 pictures left to upstream: other reasons",
+        "A: 1,500 images on the native engine in 1.000 s",
+        "A: 1 image on the portable engine in 2.000 s",
+        r"B\x1b: 9 images left to upstream",
+        r"B\x1b: 3 images left to upstream: 3\t\ud800",
+        r"B\x1b: 2 images left to upstream: 2\t\ud800",
+        r"B\x1b: 6 images left to upstream: other reasons",
     ]
 
 
 def test_a_long_reason_is_cut(said):
     lines = said(*python("work(); note('A', 'upstream', 'x' * 9999, 1, 0)"))
-    assert lines[-1] == "A: 1 picture left to upstream: " + "x" * 477
+    assert lines[-1] == "A: 1 image left to upstream: " + "x" * 989
 
 
 @linux_only
@@ -78,20 +78,20 @@ def test_workers_count_however_they_end_and_hand_on_their_pages(said, end):
             os.wait(), os.wait()
         assert len(glob.glob(os.environ["HF_FASTPATCH_LEDGER"] + "/page-*")) in (2, 3)
     """
-    assert said(*python(code)) == [FIRST, "A: 10,001 pictures on the native engine in 5000.500 s"]
+    assert said(*python(code)) == [FIRST, "A: 10,001 images on the native engine in 5000.500 s"]
 
 
 @linux_only
 def test_a_command_that_is_killed_with_its_group(said):
     code = "os.setpgid(0, 0); work(); os.killpg(0, signal.SIGKILL)"
     lines = said(*python(code), status=-signal.SIGKILL)
-    assert lines == [FIRST, "A: 1 picture on the native engine in 0.500 s"]
+    assert lines == [FIRST, "A: 1 image on the native engine in 0.500 s"]
 
 
 @linux_only
 def test_nested_launchers_under_a_shell_print_once(said):
     lines = said("sh", "-c", '"$@"; "$@"', "sh", *EXEC, *python("import PIL; work()"))
-    assert lines == [FIRST, "A: 2 pictures on the native engine in 1.000 s"]
+    assert lines == [FIRST, "A: 2 images on the native engine in 1.000 s"]
 
 
 @linux_only
@@ -102,7 +102,7 @@ def test_python_prints_before_it_ends(said):
         import PIL
         work()
     """
-    assert said(*python(code)) == [FIRST, "A: 1 picture on the native engine in 0.500 s", "the end"]
+    assert said(*python(code)) == [FIRST, "A: 1 image on the native engine in 0.500 s", "the end"]
 
 
 @linux_only
@@ -115,7 +115,7 @@ def test_a_child_that_python_waits_for_at_its_exit_counts(said):
         import PIL
         context.Process(target=lambda: (ending.wait(), work())).start()
     """
-    assert said(*python(code)) == [FIRST, "A: 1 picture on the native engine in 0.500 s"]
+    assert said(*python(code)) == [FIRST, "A: 1 image on the native engine in 0.500 s"]
 
 
 @linux_only

@@ -21,14 +21,15 @@ import numpy as np
 import torchvision
 from PIL import Image
 
+from ...common.comparing import compared
 from ...common.equality import identical
 from ...common.probes import fork_lock, probed
-from ...common.scope import current_scope
 from ...common.wrapping import home_of, unpatched
 from ...engines.engine import forced
 from ...report import counting
 from ...report.messages import say_once
 from ...report.switches import OFF, is_off
+from ...scope import current_scope
 from ...sources.downloads import LARGEST_VIDEO
 from ...sources.locations import is_locatable, is_url
 from ...sources.video.decoder import no_decoder, torchcodec_decoders
@@ -261,9 +262,19 @@ def _run(
 
 
 # The wrappers. Each takes the library's original function, and then that function's arguments.
-fetch_image: Fetch = partial(_run, _handle_image, "qwen_vl_utils.fetch_image")
-fetch_video: Fetch = partial(_run, _handle_video, "qwen_vl_utils.fetch_video")
-vision_info: Fetch = partial(_run, _handle_messages, None)
+@compared(lambda *_, **__: "qwen_vl_utils.fetch_image")
+def fetch_image(original: Fetch, /, *args: object, **kwargs: object) -> Any:
+    return _run(_handle_image, "qwen_vl_utils.fetch_image", original, *args, **kwargs)
+
+
+@compared(lambda *_, **__: "qwen_vl_utils.fetch_video")
+def fetch_video(original: Fetch, /, *args: object, **kwargs: object) -> Any:
+    return _run(_handle_video, "qwen_vl_utils.fetch_video", original, *args, **kwargs)
+
+
+@compared(lambda *_, **__: "qwen_vl_utils.process_vision_info")
+def vision_info(original: Fetch, /, *args: object, **kwargs: object) -> Any:
+    return _run(_handle_messages, None, original, *args, **kwargs)
 
 
 def _wrapped(wrapper: Fetch, function: Fetch) -> Fetch:

@@ -4,11 +4,11 @@ import inspect
 from functools import lru_cache, partial
 from typing import Any
 
-from ...common.scope import run_in_scope
 from ...common.wrapping import Function, home_of, is_replaced, run_on_copy
 from ...processors import compat
 from ...report.messages import cannot_attach
 from ...report.switches import is_off
+from ...scope import run_in_scope
 
 
 @lru_cache(maxsize=16)

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ...common.scope import current_scope
 from ...report.messages import say_once
 from ...report.switches import is_off
+from ...scope import current_scope
 
 _DEFAULT = "http"
 _OLDEST = 0, 34

@@ -15,8 +15,9 @@ from typing import Any, NoReturn
 from PIL import ExifTags, Image, ImageFile
 
 from ...common.caching import Cache
-from ...common.scope import current_scope
+from ...common.comparing import compared
 from ...common.wrapping import Function, copy_of, rebound
+from ...scope import current_scope
 from ...sources.images.lazy import LazyImage
 from ...sources.pillow_memory import blocks_of
 
@@ -116,8 +117,12 @@ def loader_class(original: Any, with_bytes: type) -> type:
         return decode(copy_of(loader, **{_BUDGET: None}), data).media
 
     def load_bytes(loader: object, data: bytes) -> Any:
-        if original.load_bytes is not load or current_scope().bypass:
-            return original.load_bytes(loader, data)
+        return wrapper(original.load_bytes, loader, data)
+
+    @compared(lambda *_: "vLLM image loading", lambda loaded, *_: loaded.media.copy())
+    def wrapper(current_load: Function, loader: object, data: bytes) -> Any:
+        if current_load is not load or current_scope().bypass:
+            return current_load(loader, data)
         key, decoded = _key(loader, data), []
         if was_decoded_late.get(key, lambda: False, keep=bool):
             return decode(loader, data)

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torchvision.transforms.v2.functional import center_crop
 
-from ...common.scope import current_scope, run_in_scope
 from ...common.wrapping import Function, Overlay, copy_of, rebound, unpatched
 from ...plan.pictures import Array, Size
 from ...plan.plans import CPU
+from ...scope import current_scope, run_in_scope
 from .. import compat
 from ..call import Call, Keywords, SubProcessor, Unsupported
 from ..class_state import ClassState

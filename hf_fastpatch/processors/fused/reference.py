@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from PIL import Image
 from torchvision.transforms.v2 import InterpolationMode, functional
 
-from ...common.scope import upstream_only
 from ...common.wrapping import new_without_init
 from ...engines.portable import as_tensor
 from ...plan.pictures import Pixels, Size, size_of
 from ...plan.plans import CPU
+from ...scope import upstream_only
 from ...sources.arrays import as_image
 from .. import compat
 from ..call import InvalidSetting

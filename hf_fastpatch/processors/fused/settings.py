@@ -14,9 +14,9 @@ import transformers
 
 from ...common.caching import Cache, frozen
 from ...common.probes import fork_lock
-from ...common.scope import upstream_only
 from ...common.wrapping import run_on_copy
 from ...plan.plans import Layout
+from ...scope import upstream_only
 from .. import compat
 from ..call import Call, InvalidSetting, Keywords, SubProcessor, Unsupported
 from ..class_state import ClassState

@@ -13,7 +13,7 @@ from transformers import image_utils
 from ...common.probes import probed, run_isolated
 from ...plan.pictures import Array, Picture, Stored
 from ...plan.plans import CPU, Frame
-from ...report.messages import tell_of_difference
+from ...report.counting import note_difference
 from ...report.switches import is_strict
 from ...sources.arrays import array_frame, plain
 from ...sources.images.files import FileImage
@@ -162,7 +162,7 @@ def _read_pillow(name: str, image: Image.Image, reading: ReadSettings) -> Frame:
                 reading.data_format == "channels_first",
             )
             return _read_array(name, pixels if is_first else pixels.transpose(2, 0, 1), reading)
-        tell_of_difference(name, ["another layout than input_data_format says"], "transformers")
+        note_difference(name, ["another layout than input_data_format says"], "transformers")
     if isinstance(image, FileImage) and image.pending:
         return image.frame(f"{name} ({image.name})", reading.files)
     if reading.plans_only and (image.mode == "RGB" or reading.convert_rgb) and image.height > 3:
@@ -174,7 +174,7 @@ def _read_pillow(name: str, image: Image.Image, reading: ReadSettings) -> Frame:
     if reading.video and image.height in (1, 3) and image.mode == "RGB" and not reading.data_format:
         if is_strict():
             return _read_array(name, np.array(image), reading)
-        tell_of_difference(name, [f"a height of {image.height}"], "transformers")
+        note_difference(name, [f"a height of {image.height}"], "transformers")
     if image.mode == "RGB" and not keyed:
         return Frame(name, size, lambda: image)
     if converts := reading.convert_rgb:  # otherwise upstream keeps all 16 bits
@@ -183,7 +183,7 @@ def _read_pillow(name: str, image: Image.Image, reading: ReadSettings) -> Frame:
         if is_strict():
             converts = False
         else:
-            tell_of_difference(name, [f"{image.mode} colours"], "transformers")
+            note_difference(name, [f"{image.mode} colours"], "transformers")
     if converts and image.mode == "RGBA":
         # Not left to `load`: that may run on a thread that a conformance check is waiting for.
         blend = white_blend() if reading.video else _upstreams_blend(reading.state, True)

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...common.scope import is_bypassed, upstream_only
+from ...common.comparing import compared
 from ...common.wrapping import Function, is_replaced, new_without_init
 from ...plan.plans import Frame
 from ...report.messages import say_once
+from ...scope import is_bypassed, upstream_only
 from ...sources.arrays import is_array
 from ...sources.images.files import FileImage, Loader, open_image
 from ...sources.locations import is_locatable
@@ -54,6 +55,12 @@ def opened(processor: SubProcessor, source: Any) -> Any:
     return processor.fetch_images(source)
 
 
+def _fetch_route(processor: SubProcessor, /, image_url_or_urls: object) -> str | None:
+    is_file = state_of(type(processor)) and any(map(is_locatable, leaves(image_url_or_urls)))
+    return "fetch_images" if is_file else None
+
+
+@compared(_fetch_route)
 def fetch_images(original: Function, processor: SubProcessor, /, image_url_or_urls: Any) -> Any:
     """The wrapper of `fetch_images`. Its callers expect upstream's type: a tensor, or an image."""
     source = image_url_or_urls

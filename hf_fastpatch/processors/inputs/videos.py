@@ -14,7 +14,8 @@ from ...common.wrapping import is_replaced
 from ...engines.portable import as_tensor
 from ...plan.pictures import Array
 from ...plan.plans import MAX_FRAMES, Frame
-from ...report.messages import say_once, tell_of_difference
+from ...report.counting import note_difference
+from ...report.messages import say_once
 from ...report.switches import is_strict
 from ...sources.arrays import is_array, plain
 from ...sources.locations import is_locatable, locate
@@ -69,7 +70,7 @@ def _videos_in(value: Any, depth: int, open_frame: Callable[[object], object]) -
             raise ValueError(f"a video of shape {tuple(value.shape)} has no frames")
         return [Unstacked(value)]
     if _is_animation(value):
-        tell_of_difference(animations.name_of(value), ["several frames"], "transformers")
+        note_difference(animations.name_of(value), ["several frames"], "transformers")
         return [value]
     if _is_frame(value):
         return [[value]]

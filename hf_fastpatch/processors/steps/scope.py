@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torchvision.transforms.v2 import functional
 
-from ...common.scope import Result, run_in_scope
+from ...scope import Result, run_in_scope
 from .resizing import resize_tensor
 
 

@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 
 from ...common.probes import probe
-from ...common.scope import Result, current_scope
 from ...engines.choice import Choice, choose
 from ...engines.engine import forced
 from ...engines.native.axes import byte_resize, in_pass_order
@@ -18,6 +17,7 @@ from ...engines.native.engine import NativeEngine
 from ...engines.threads import parallel_map
 from ...plan.pictures import Pixels, Size, size_of
 from ...plan.plans import CPU, Clip, Frame, Geometry, Layout, Plan
+from ...scope import Result, current_scope
 from ...sources.views import view_of
 from ..fused.reference import LibraryOps
 

@@ -14,11 +14,12 @@ import torch
 from numpy.typing import NDArray
 from transformers import BatchEncoding
 
+from ...common.comparing import compared
 from ...common.equality import identical
 from ...common.probes import probe
-from ...common.scope import is_bypassed
 from ...common.wrapping import Function, copy_of, is_ours, is_replaced, run_on_copy
 from ...report.switches import is_off
+from ...scope import is_bypassed
 from ...sources.views import tensor_view
 from .. import compat
 from ..call import Keywords
@@ -163,6 +164,12 @@ class _Shortcut:
         return torch.tensor(types_of(tensor_view(input_ids).view(np.int64)))
 
 
+def _route(processor: object, /, *args: object, **kwargs: object) -> str | None:
+    media = [*args[:1], kwargs.get("images"), kwargs.get("videos")]
+    return type(processor).__name__ if any(value is not None for value in media) else None
+
+
+@compared(_route)
 def call_full_processor(
     original: Function, processor: "ProcessorMixin", /, *args: Any, **kwargs: Any
 ) -> Any:

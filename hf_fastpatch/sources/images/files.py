@@ -17,7 +17,7 @@ from ...common.equality import identical
 from ...common.probes import probed, run_isolated
 from ...plan.pictures import SIDEWAYS, Picture, Pixels, Stored, size_of
 from ...plan.plans import Frame
-from ...report.messages import has_told_of_difference, tell_of_difference
+from ...report.counting import note_difference
 from ...report.switches import is_off, is_strict
 from ..arrays import as_image, plain
 from ..errors import BadImageData, ForbiddenImage, MissingImage, OversizedImage, UnreadableImage
@@ -170,18 +170,18 @@ class FileImage(LazyImage):
         return None if theirs is None else identical(_as_array(picture), _as_array(theirs))
 
     def _tell_if_upstream_differs(self, picture: Stored) -> None:
-        """Have upstream decode one file of each kind too, until one of them differs."""
-        if not self.traits or has_told_of_difference():
+        """Have upstream decode one file of each kind too, to find out whether we differ."""
+        if not self.traits:
             return
         traits = [_BYTES_IN_SIXTEEN if t == DEEP and self._in_low_bytes else t for t in self.traits]
         agrees = _read_alike.get(
             (self._loader, self.file_format, self.file_mode, *traits),
             partial(self._upstream_agrees, picture),
             # With a partial frame, the answer depends on each file's palette.
-            keep=lambda agrees: bool(agrees) and PARTIAL_FRAME not in traits,
+            keep=lambda agrees: agrees is not None and PARTIAL_FRAME not in traits,
         )
         if agrees is False:
-            tell_of_difference(self.name, traits, self._loader.name)
+            note_difference(self.name, traits, self._loader.name)
 
     def decode(self, threads: int = 1, for_kernel: bool = True) -> Stored:
         """Decode the file. `threads` is the number of threads that are decoding files now."""

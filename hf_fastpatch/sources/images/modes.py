@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from ...plan.pictures import Pixels, Stored
-from ...report.messages import say_once, tell_of_difference
+from ...report.counting import note_difference
+from ...report.messages import say_once
 from ...report.switches import is_strict
 from ..pillow_memory import grey_as_planes
 from ..views import view_of
@@ -27,7 +28,7 @@ def given_in_eight_bits(name: str, image: Image.Image, upstream: str) -> Image.I
     """Reduce a caller's 16-bit image to 8 bits, with a warning, if upstream would clip it."""
     if not image.mode.startswith("I;16") or is_strict() or fits_in_bytes(image):
         return image
-    tell_of_difference(name, ["more than 8 bits"], upstream)
+    note_difference(name, ["more than 8 bits"], upstream)
     return grey_in_eight_bits(name, image)
 
 

@@ -18,6 +18,8 @@ class Scope(NamedTuple):
     steps: list[str] | None = None  # if it is a list, the fast steps are on and add their names
     planned: list[Any] | None = None  # if it is a list, calls make no pixels and add themselves
     trace: list[Any] | None = None  # what upstream's code has asked for, in a dry run
+    events: list[Any] | None = None  # in a compared call: image counts, and deliberate differences
+    off: bool = False  # as if HF_FASTPATCH_OFF were set
     keeps_uint8: bool = False  # the caller wants unscaled bytes, whatever `output_dtype` says
 
 
@@ -37,7 +39,12 @@ def upstream_only(run: Callable[[], Result]) -> Result:
     return run_in_scope(run, bypass=True, steps=None, planned=None)
 
 
-def is_bypassed() -> bool:
-    """Whether a wrapper has to call its original. `torch.compile` cannot trace a scope."""
+def is_compiling() -> bool:
+    """Whether `torch.compile` is tracing the caller. It cannot trace a scope."""
     compiler = sys.modules.get("torch.compiler")
-    return not (compiler and compiler.is_compiling()) and current_scope().bypass
+    return bool(compiler and compiler.is_compiling())
+
+
+def is_bypassed() -> bool:
+    """Whether a wrapper has to call its original, and do nothing else."""
+    return not is_compiling() and current_scope().bypass
