@@ -26,13 +26,16 @@ def _json_object(text: str) -> dict[str, object]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object") from None
 
 
-def _add_layout(command: argparse.ArgumentParser) -> None:
+def _add_dataset_options(command: argparse.ArgumentParser) -> None:
+    """The options that say how to read a dataset, which `scan` and `verify` share."""
     layout = command.add_argument_group("datasets")
     for what in ("messages", "images", "videos"):
         layout.add_argument(f"--{what}-column", metavar="NAME", help=f"the column of {what}")
     text = "where relative paths start (default: the data file's folder, then the current one)"
     layout.add_argument("--media-root", type=Path, metavar="DIR", help=text)
     layout.add_argument("--fetch-urls", action="store_true", help="download the URLs in rows")
+    text = "for apply_chat_template"
+    layout.add_argument("--kwargs", type=_json_object, default={}, metavar="JSON", help=text)
 
 
 def _add_ray(command: argparse.ArgumentParser) -> None:
@@ -80,19 +83,19 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument(
         "--limit", type=_positive, metavar="N", help="check only the first N samples"
     )
-    _add_layout(verify)
+    text = "run the processor code that the checkpoint holds"
+    verify.add_argument("--trust-remote-code", action="store_true", help=text)
+    _add_dataset_options(verify)
 
     scan = command("scan", "Count the tokens of each sample of a dataset, and find bad ones.", None)
     scan.add_argument("paths", nargs="+", type=Path, metavar="DATA")
     scan.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="in Parquet")
     scan.add_argument("--max-length", type=_positive, metavar="N", help="count the longer samples")
     scan.add_argument("--decode", action="store_true", help="also decode, to find truncated files")
-    text = "for apply_chat_template"
-    scan.add_argument("--kwargs", type=_json_object, default={}, metavar="JSON", help=text)
     scan.add_argument("--workers", type=_positive, metavar="N", help="default: one for each core")
     scan.add_argument("--overwrite", action="store_true", help="replace an earlier result")
     _add_ray(scan)
-    _add_layout(scan)
+    _add_dataset_options(scan)
 
     run = command("run", "Preprocess files into one safetensors file each.", "qwen3-vl")
     run.add_argument("paths", nargs="+", type=Path, metavar="FILE_OR_FOLDER")

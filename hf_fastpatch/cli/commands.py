@@ -6,7 +6,7 @@ Each returns the exit status. `exec` is not here, because this module imports to
 import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import torch
 import transformers
@@ -23,7 +23,7 @@ from ..sources.search import FileSearch
 from ..tools.run import ResultWriter
 from ..tools.scan import scan_datasets
 from ..tools.show import save_token_grid
-from ..tools.verify import DELIBERATE, DIFFERENT, FAILED, SAME, Verifier, find_inputs
+from ..tools.verify import DELIBERATE, DIFFERENT, FAILED, NO_MEDIA, SAME, Verifier, find_inputs
 
 
 def _say(*lines: object, file: TextIO | None = None) -> None:
@@ -36,13 +36,13 @@ def _complain(*lines: object) -> None:
     _say(*lines, file=sys.stderr)
 
 
-def _checkpoint(args: Namespace, default: str = "qwen3-vl", pillow: bool = False) -> Checkpoint:
+def _checkpoint(args: Namespace, default: str = "qwen3-vl", **options: Any) -> Checkpoint:
     return Checkpoint(
         args.model or args.preset or default,
         args.revision,
         min_pixels=args.min_pixels,
         max_pixels=args.max_pixels,
-        library="pillow" if pillow else "torch",
+        **options,
     )
 
 
@@ -60,19 +60,34 @@ def _layout(args: Namespace) -> DatasetLayout:
 
 def verify(args: Namespace) -> int:
     search, layout = FileSearch(), _layout(args)
-    files, shards = find_inputs(args.paths, search)
+    files, shards = find_inputs(args.paths, search, layout)
     _complain(*filter(None, map(layout.check, shards)))
-    checkpoint = _checkpoint(args, "qwen3-vl" if args.paths else "alpamayo", args.pillow)
+    checkpoint = _checkpoint(
+        args,
+        "qwen3-vl" if args.paths else "alpamayo",
+        library="pillow" if args.pillow else "torch",
+        any_class=True,
+        trust_remote_code=args.trust_remote_code,
+    )
+    inputs = "your files" if args.paths else "generated images"
+    model = "the built-in preset" if checkpoint.kind == "preset" else "the model"
     _say(
-        f"Settings of {checkpoint.name}; transformers {transformers.__version__}, "
+        f"Checking that hf_fastpatch gives the same results as transformers on {inputs}, "
+        f"for {model} {checkpoint.name}.",
+        f"{type(checkpoint.image).__name__}, transformers {transformers.__version__}, "
         f"torch {torch.__version__}, {torch.get_num_threads()} thread(s)",
         *search.unreadable,
     )
     verifier = Verifier(checkpoint, _say)
     if not args.paths:
         return int(not verifier.check_generated_batch())
-    counts = verifier.check_all(files, shards, layout, args.limit)
+    counts = verifier.check_all(files, shards, layout, args.kwargs, args.limit)
     _say(*search.remarks(), *verifier.summary())
+    if counts[NO_MEDIA] == counts.total():
+        raise ValueError(
+            f"no image or video was compared, because none was found in {counts.total()} "
+            "sample(s). Name their column with --images-column or --videos-column."
+        )
     if counts[DELIBERATE]:
         _say("Set HF_FASTPATCH_STRICT=1 to get upstream's result where it misreads a file.")
     others = [f"{count} {verdict}" for verdict, count in counts.items() if verdict != SAME]

@@ -63,8 +63,15 @@ def differing_settings(first: dict[str, Any], second: dict[str, Any]) -> list[st
     return sorted(key for key in first | second if first.get(key) != second.get(key))
 
 
+def is_fused(processor: MediaProcessor) -> bool:
+    """Whether it is one of our subclasses. Any other is fast only while hf_fastpatch is on."""
+    return hasattr(processor, "_upstream")
+
+
 def upstream_equivalent(processor: MediaProcessor) -> MediaProcessor:
     """A new processor of upstream's own class, with the same settings as ours."""
+    if not is_fused(processor):
+        return copy.deepcopy(processor)
     return processor._upstream(**settings_of(processor))
 
 
@@ -92,7 +99,10 @@ def not_on_the_hub(source: str | Path) -> str:
 
 
 class Checkpoint:
-    """A checkpoint's processors, loaded as our subclasses. Its own remote code is never run."""
+    """A checkpoint's processors, loaded as our subclasses.
+
+    A class that is not fused is an error, unless `any_class` lets it load as it is.
+    """
 
     def __init__(
         self,
@@ -103,21 +113,28 @@ class Checkpoint:
         max_pixels: int | None = None,
         library: str = "torch",
         name: str | None = None,
+        any_class: bool = False,
+        trust_remote_code: bool = False,
     ) -> None:
         self.name, self._source, self.revision = name or str(source), str(source), revision
         self.kind = source_kind(source, revision)
+        self._any_class, self.trust_remote_code = any_class, trust_remote_code
         if self.kind == "folder":  # a worker on Ray has another current folder
             self._source = str(Path(source).absolute())
         loaded = self._load("image")
         cls = self._our_class(loaded, library)
-        if type(loaded) is not cls:
+        if cls is None and library == "pillow":
+            loaded = self._load("image", use_fast=False)
+        elif cls and type(loaded) is not cls:
             loaded = self._load("image", cls)
         if min_pixels is not None or max_pixels is not None:
+            if cls is None:
+                raise ValueError(f"{self.name} is not a fused model; leave out min and max pixels")
             settings = settings_of(loaded)
             loaded = cls(**settings | self._budget(settings, min_pixels, max_pixels))
         self.image = self._validated(loaded)
 
-    def _load(self, modality: str, cls: Any = None) -> MediaProcessor:
+    def _load(self, modality: str, cls: Any = None, **kwargs: Any) -> MediaProcessor:
         """Load the "image" or "video" processor, as `cls` or as the class in its config."""
         if self.kind == "preset":
             settings = copy.deepcopy(getattr(PRESETS[self._source], modality))
@@ -129,16 +146,22 @@ class Checkpoint:
         on_hub = self.kind == "hub" and modality == "image"
         # Without `enable`, upstream's constructors would change their class's default budget.
         with reporting(not_on_the_hub(self.name) if on_hub else failure), enable():
-            revision = {"revision": self.revision} if self.revision else {}
+            kwargs |= {"revision": self.revision} if self.revision else {}
             if cls:
-                return cls.from_pretrained(self._source, **revision)
-            return auto.from_pretrained(self._source, trust_remote_code=False, **revision)
+                return cls.from_pretrained(self._source, **kwargs)
+            return auto.from_pretrained(
+                self._source, trust_remote_code=self.trust_remote_code, **kwargs
+            )
 
     def _our_class(self, loaded: MediaProcessor, library: str = "torch") -> Any:
         name = type(loaded).__name__
-        family = family_named(name)
+        # A checkpoint's own class may have the name of one of upstream's.
+        is_remote = type(loaded).__module__.startswith("transformers_modules.")
+        family = None if is_remote and not is_fused(loaded) else family_named(name)
         if cls := family and compat.class_of(family, library):
             return ours_for(cls)
+        if self._any_class:
+            return None
         form = " in a Pillow-based form" if family and library == "pillow" else ""
         raise ValueError(
             f"{self.name} has a {name}, which this command does not support{form}, as it is not "
@@ -172,6 +195,8 @@ class Checkpoint:
 
     def _validated(self, processor: MediaProcessor) -> MediaProcessor:
         """Try the processor now, so that bad settings give one error and not one for each file."""
+        if not is_fused(processor):
+            return processor
         self._check_budget(*pixel_budget(settings_of(processor)))
         with reporting(f"the settings of {self.name} do not work"):
             explain(processor)
@@ -184,7 +209,7 @@ class Checkpoint:
 
     @cached_property
     def video(self) -> MediaProcessor:
-        """The video processor. It is an error if we have no subclass for it."""
+        """The video processor. Without `any_class`, it is an error if we have no subclass."""
         self._our_class(self.video_of_any_class)
         return self._validated(self.video_of_any_class)
 
@@ -193,14 +218,19 @@ class Checkpoint:
 
 
 def load_full_processor(
-    source: str, revision: str | None, min_pixels: int | None = None, max_pixels: int | None = None
+    source: str,
+    revision: str | None,
+    min_pixels: int | None = None,
+    max_pixels: int | None = None,
+    *,
+    trust_remote_code: bool = False,
 ) -> transformers.ProcessorMixin:
     """A checkpoint's processor with its tokenizer and chat template, and with our subclasses."""
     source_kind(source, revision)  # refuses a revision of anything but a Hub id
     kwargs = {"revision": revision} if revision else {}
     with reporting(f"cannot load the processor of {source}"), enable():
         loaded = transformers.AutoProcessor.from_pretrained(
-            source, trust_remote_code=False, **kwargs
+            source, trust_remote_code=trust_remote_code, **kwargs
         )
     if not hasattr(loaded, "image_processor") or not getattr(loaded, "chat_template", None):
         raise ValueError(f"{source} has no processor with a chat template and images")

@@ -5,7 +5,8 @@ import statistics
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from copy import deepcopy
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,13 +17,20 @@ import numpy as np
 import torch
 from tqdm import tqdm
 from transformers import BatchFeature, ProcessorMixin
+from transformers.image_utils import load_image
 
-from ..attach.switching import disable
+from ..attach.switching import disable, enable
 from ..common.equality import identical
 from ..common.wrapping import copy_of
 from ..engines.engine import forced
-from ..hub.checkpoints import Checkpoint, MediaProcessor, load_full_processor, upstream_equivalent
-from ..lengths.layouts import FILE_KEYS, DatasetLayout
+from ..hub.checkpoints import (
+    Checkpoint,
+    MediaProcessor,
+    is_fused,
+    load_full_processor,
+    upstream_equivalent,
+)
+from ..lengths.layouts import FILE_KEYS, DatasetLayout, JsonObject
 from ..lengths.readers import is_data_file
 from ..lengths.shards import Sample, Shard, data_files_in
 from ..processors.explain import explain
@@ -34,30 +42,56 @@ from ..sources.video.files import as_path
 from . import Printer, describe_error
 from .results import as_dict
 
-Verdict = tuple[str, str]  # one of the five words below, and the reason for it
+Verdict = tuple[str, str]  # one of the words below, and the reason for it
+Reader = Callable[[Sequence[Any]], list[Any]]  # from inputs to what a processor is given
 SAME, DELIBERATE, ONLY_OURS = "identical", "different on purpose", "read only by us"
 DIFFERENT, FAILED = "DIFFERENT", "FAILED"
+NO_MEDIA = "without an image or video"
 _MISMATCH = DIFFERENT, "its bytes are not upstream's"
 _GENERATED = 16, 3, 1080, 1920
 # A single input is timed this often. Many inputs are timed once each, as their noise evens out.
 _REPEATS = 3
 
 
-def find_inputs(paths: Sequence[Path], search: FileSearch) -> tuple[list[FoundFile], list[Shard]]:
-    """The media files and the data files. A folder's data files count only if it has no media."""
+def _may_embed_media(path: Path, layout: DatasetLayout) -> bool:
+    if path.suffix.lower() in (".parquet", ".arrow", ".tar"):
+        with suppress(OSError, ValueError):  # it is not a dataset, and counts as passed over
+            layout.check(Shard((path,)))
+            return True
+    return False
+
+
+def find_inputs(
+    paths: Sequence[Path], search: FileSearch, layout: DatasetLayout
+) -> tuple[list[FoundFile], list[Shard]]:
+    """The media files and the data files.
+
+    In a folder with media files, a data file counts only if it may hold further ones inside it.
+    """
     media, data = [], []
     for path in dict.fromkeys(paths):
         if path.is_dir():
-            found = [] if next(FileSearch().walk(path), None) else data_files_in(path)
+            found = data_files_in(path)
+            if not found or next(FileSearch().walk(path), None):
+                media.append(path)
+                found = [file for file in found if _may_embed_media(file, layout)]
+            data += found
         else:
-            found = [path] if is_data_file(path) else []
-        data += found
-        media += [] if found else [path]
+            (data if is_data_file(path) else media).append(path)
     return search.files(media), [Shard((path,)) for path in data]
 
 
-def _call(processor: MediaProcessor, inputs: Sequence[object]) -> BatchFeature:
-    return processor(inputs, return_tensors="pt")
+def _sped_up(processor: MediaProcessor) -> AbstractContextManager[object]:
+    return nullcontext() if is_fused(processor) else enable()
+
+
+def _loaded(inputs: Sequence[Any]) -> list[Any]:
+    """For classes that are not fused, since only some of them open image files themselves."""
+    return [load_image(item) for item in inputs]
+
+
+def _call(processor: MediaProcessor, inputs: Sequence[object], read: Reader = list) -> BatchFeature:
+    return processor(read(inputs), return_tensors="pt")
 
 
 def _as_files(source: Any, cleanup: ExitStack) -> Any:
@@ -72,6 +106,7 @@ class Verifier:
     """Runs inputs through a checkpoint's processors and upstream's, and adds up the times.
 
     It turns hf_fastpatch off in this process, so that upstream's classes run their own code.
+    It is on again only during those of our calls that need it.
     """
 
     def __init__(self, checkpoint: Checkpoint, say: Printer) -> None:
@@ -80,12 +115,22 @@ class Verifier:
         self._our_seconds = self._their_seconds = 0.0
         self._engines: Counter[str] = Counter()
 
-    def _time(self, ours: MediaProcessor, theirs: MediaProcessor, inputs: Sequence[object]) -> None:
+    def _time(
+        self,
+        ours: MediaProcessor,
+        theirs: MediaProcessor,
+        inputs: Sequence[object],
+        read: Reader = list,
+    ) -> None:
         """Both have processed these inputs already, so no first-use cost is counted."""
-        (record, *_) = explain(ours, inputs)
+        with _sped_up(ours):
+            (record, *_) = explain(ours, read(inputs))
         self._engines[f"the {record.engine} engine ({record.reason or record.isa})"] += 1
-        calls = partial(_call, ours, inputs), partial(_call, theirs, inputs)
-        seconds = [[timeit(call, number=1) for call in calls] for _ in range(self._repeats)]
+        seconds = []
+        for _ in range(self._repeats):
+            with _sped_up(ours):
+                our_seconds = timeit(partial(_call, ours, inputs, read), number=1)
+            seconds.append((our_seconds, timeit(partial(_call, theirs, inputs, read), number=1)))
         self._our_seconds += statistics.median(pair[0] for pair in seconds)
         self._their_seconds += statistics.median(pair[1] for pair in seconds)
 
@@ -105,9 +150,11 @@ class Verifier:
         ours, theirs = self._checkpoint.image, upstream_equivalent(self._checkpoint.image)
         noise = np.random.default_rng(0).integers(0, 256, _GENERATED, np.uint8)
         frames = list(torch.from_numpy(noise))
-        actual = _call(ours, frames)
+        with _sped_up(ours):
+            actual = _call(ours, frames)
         count, _, height, width = _GENERATED
-        shape = list(as_dict(actual)["pixel_values"].shape)
+        arrays = filter(torch.is_tensor, as_dict(actual).values())
+        shape = list(max(arrays, key=torch.numel, default=torch.empty(0)).shape)
         self._say(f"A batch of {count} generated {height}x{width} frames becomes {shape}")
         if not identical(actual, _call(theirs, frames)):
             self._say(": ".join(_MISMATCH))
@@ -115,7 +162,8 @@ class Verifier:
         del actual
         self._time(ours, theirs, frames)
         self._say(*self.summary())
-        (record, *_), (engine, isa) = explain(ours, frames), forced()
+        with _sped_up(ours):
+            (record, *_), (engine, isa) = explain(ours, frames[:1]), forced()
         if (engine and engine != record.engine) or (isa and not engine and isa != record.isa):
             self._say(f"{FAILED}: {engine or isa} was forced, but the {record.engine} engine ran")
             return False
@@ -127,16 +175,20 @@ class Verifier:
         inputs: list[Any] = [source.absolute() if isinstance(source, FoundFile) else source]
         if isinstance(source, list):  # frame files have no frame rate to sample them by
             ours, inputs = copy_of(ours, do_sample_frames=False), [inputs]
-        actual, theirs, refusal = _call(ours, inputs), upstream_equivalent(ours), None
+        opens_files = is_video or is_fused(ours)
+        read: Reader = list if opens_files else _loaded
+        theirs, refusal = upstream_equivalent(ours), None
+        with _sped_up(ours):
+            actual = _call(ours, inputs, read)
         try:
-            same = identical(actual, _call(theirs, inputs))
+            same = identical(actual, _call(theirs, inputs, read))
         except Exception as error:
             same, refusal = False, re.split(r"\. |\n", describe_error(error))[0]
         if same:
             del actual
-            self._time(ours, theirs, inputs)
+            self._time(ours, theirs, inputs, read)
             return SAME, ""
-        image = None if is_video else opened(ours, inputs[0])
+        image = None if is_video or not opens_files else opened(ours, inputs[0])
         if isinstance(image, FileImage):
             # We may decode a file differently on purpose, but all that follows has to be the same.
             if not identical(actual, _call(theirs, [image.copy()])):
@@ -147,51 +199,74 @@ class Verifier:
 
     def _full_processors(self) -> list[ProcessorMixin]:
         """Ours and upstream's. A preset has none, nor has a checkpoint without a chat template."""
-        checkpoint, ours = self._checkpoint, None
-        if checkpoint.kind != "preset":
-            with suppress(OSError, ValueError):
-                ours = load_full_processor(checkpoint.name, checkpoint.revision)
-        if ours is None:
-            self._say(
-                f"{checkpoint.name} has no chat template, so only pictures and videos are compared"
+        checkpoint, trust = self._checkpoint, self._checkpoint.trust_remote_code
+        try:
+            if checkpoint.kind == "preset":
+                raise ValueError(f"{checkpoint.name} has no chat template")
+            ours = load_full_processor(
+                checkpoint.name, checkpoint.revision, trust_remote_code=trust
             )
+        except (OSError, ValueError) as error:
+            self._say(f"{' '.join(str(error).split())}, so only pictures and videos are compared")
             return []
-        theirs = type(ours).from_pretrained(checkpoint.name, revision=checkpoint.revision or "main")
+        theirs = type(ours).from_pretrained(
+            checkpoint.name, revision=checkpoint.revision or "main", trust_remote_code=trust
+        )
         ours.image_processor = checkpoint.image
         theirs.image_processor = upstream_equivalent(checkpoint.image)
         return [ours, theirs]
 
     def _check_sample(
-        self, sample: Sample, layout: DatasetLayout, full_processors: list[ProcessorMixin]
+        self,
+        sample: Sample,
+        layout: DatasetLayout,
+        template_kwargs: JsonObject,
+        full_processors: list[ProcessorMixin],
     ) -> Verdict:
         """Compare each of the sample's files and then, if those are identical, the whole call."""
         messages, kwargs = layout.conversation(sample)
+        parts = (part for message in messages for part in message["content"])
+        media = [part for part in parts if part["type"] in ("image", "video")]
         with ExitStack() as cleanup:
-            for part in (part for message in messages for part in message["content"]):
-                for key in part.keys() & FILE_KEYS if part["type"] in ("image", "video") else ():
+            for part in media:
+                for key in part.keys() & FILE_KEYS:
                     part[key] = _as_files(part[key], cleanup)
                     verdict = self._check_file(part[key], part["type"] == "video")
                     if verdict[0] != SAME:
                         return verdict
-            kwargs |= {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
-            results = [each.apply_chat_template(messages, **kwargs) for each in full_processors]
-        return (SAME, "") if not results or identical(*results) else _MISMATCH
+            if full_processors:
+                ours, theirs = full_processors
+                kwargs = template_kwargs | kwargs
+                kwargs |= {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+                with enable():
+                    actual = ours.apply_chat_template(messages, **deepcopy(kwargs))
+                if not identical(actual, theirs.apply_chat_template(messages, **kwargs)):
+                    return _MISMATCH
+        return SAME if media else NO_MEDIA, ""
 
     def check_all(
-        self, files: list[FoundFile], shards: list[Shard], layout: DatasetLayout, limit: int | None
+        self,
+        files: list[FoundFile],
+        shards: list[Shard],
+        layout: DatasetLayout,
+        template_kwargs: JsonObject,
+        limit: int | None,
     ) -> Counter[str]:
-        """Check the first `limit` files and samples. Name each that differs, and count verdicts."""
+        """Check the first `limit` samples and files. Name each that differs, and count verdicts."""
         warnings.filterwarnings("ignore", "(?s)hf_fastpatch: .* on purpose")  # each is named below
         total = limit if shards else len(files[:limit])
         self._repeats = 1 if shards else max(1, _REPEATS // len(files[:limit]))
         full_processors = self._full_processors() if shards else []
 
         def checks() -> Iterator[tuple[str, Callable[[], Verdict]]]:
-            for file in files:
-                yield str(file.path), partial(self._check_file, file, file.is_video)
             for sample in (sample for shard in shards for sample in shard.samples()):
                 name = f"{sample.file}, row {sample.row}"
-                yield name, partial(self._check_sample, sample, layout, full_processors)
+                yield (
+                    name,
+                    partial(self._check_sample, sample, layout, template_kwargs, full_processors),
+                )
+            for file in files:
+                yield str(file.path), partial(self._check_file, file, file.is_video)
 
         counts: Counter[str] = Counter()
         for name, check in tqdm(islice(checks(), limit), total=total, unit="sample", disable=None):
@@ -200,6 +275,6 @@ class Verifier:
             except Exception as error:  # one bad file must not stop the others
                 verdict, reason = FAILED, describe_error(error)
             counts[verdict] += 1
-            if verdict != SAME:
+            if verdict not in (SAME, NO_MEDIA):
                 self._say(f"{name}: {verdict}: {reason}")
         return counts

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -28,9 +29,10 @@ from support import (
 import hf_fastpatch
 from hf_fastpatch.cli import main
 from hf_fastpatch.engines.native.engine import NativeEngine
+from hf_fastpatch.processors import dispatch
 from hf_fastpatch.processors.compat import class_of
 from hf_fastpatch.processors.families import family_named
-from hf_fastpatch.tools import results
+from hf_fastpatch.tools import results, verify
 
 STORED = ROOT / "tests/stored/0.1.0"
 RUN = ["run", "in", "-o", "out"]
@@ -93,6 +95,7 @@ def test_version(capsys):
 def test_verify_a_generated_batch(capsys):
     assert main(["verify"]) == 0
     said = capsys.readouterr().out
+    assert said.startswith("Checking that hf_fastpatch gives the same results as transformers on")
     assert "[11520, 1536]" in said and "identical bytes on the native engine" in said
 
 
@@ -140,6 +143,45 @@ def test_verify_fails_on_a_difference_or_a_bad_file(folder, capsys, monkeypatch)
     spoil_one_row(monkeypatch)
     assert main(["verify", "in/a.png"]) == 1
     assert "a.png: DIFFERENT" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("options", [[], ["--pillow"]])
+def test_verify_a_model_that_is_not_fused(folder, capsys, monkeypatch, options):
+    transformers.DonutImageProcessor(size={"height": 320, "width": 320}).save_pretrained("model")
+    picture(600, 700).save("large.png")
+    command = ["verify", "--model", "model", *options]
+    monkeypatch.setattr(verify, "_GENERATED", (2, 3, 600, 700))
+    assert main(command) == main([*command, "large.png"]) == 0
+    said = capsys.readouterr().out
+    assert "1 with identical bytes on the steps engine" in said and "1 of 1 identical" in said
+    assert main([*command, "--max-pixels", "9000"]) == 1
+    assert "leave out min and max pixels" in capsys.readouterr().err
+
+    # A fault in our steps shows only if they run on our side alone.
+    run = dispatch.with_fast_steps
+
+    def spoilt(*args):
+        result, steps = run(*args)
+        result["pixel_values"][0, 0, 0, 0] += 1
+        return result, steps
+
+    monkeypatch.setattr(dispatch, "with_fast_steps", spoilt)
+    assert main([*command, "large.png"]) == 1
+    assert "large.png: DIFFERENT" in capsys.readouterr().out
+
+
+def test_verify_runs_remote_code_only_if_trusted(folder, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path.cwd()))
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("model").mkdir()
+    code = "import transformers\nclass Mine(transformers.DonutImageProcessor):\n    pass\n"
+    Path("model/mine.py").write_text(code)
+    config = {"auto_map": {"AutoImageProcessor": "mine.Mine"}, "size": {"height": 64, "width": 64}}
+    Path("model/preprocessor_config.json").write_text(json.dumps(config))
+    command = ["verify", "in/a.png", "--model", "model"]
+    assert main(command) == 1 and not list(Path().glob("transformers_modules/**/mine.py"))
+    assert main([*command, "--trust-remote-code"]) == 0
+    assert "Mine, transformers" in capsys.readouterr().out
 
 
 def test_run(folder, threads, checkpoints, capsys):

@@ -338,3 +338,32 @@ def test_verify_takes_datasets(model, capsys, monkeypatch):
     )
     assert main(["verify", "a.parquet", "--limit", "1"]) == 1
     assert "a.parquet, row 0: DIFFERENT" in capsys.readouterr().out
+
+
+def test_verify_counts_only_samples_whose_images_it_compared(model, capsys):
+    rows = [{"prompt": "What is this?", "photo": {"bytes": jpeg(0)}}, {"prompt": "Hello."}]
+    parquet.write_table(arrow.Table.from_pylist(rows), "a.parquet")
+    command = ["verify", "a.parquet", "--model", model]
+    assert main(command) == 1
+    said = capsys.readouterr()
+    assert "identical" not in said.out and "no image or video was compared" in said.err
+    assert main([*command, "--images-column", "photo"]) == 0
+    assert "1 of 2 identical; 1 without an image or video" in capsys.readouterr().out
+
+    assert main(["verify", write_lines([{"messages": turns("Why?", {"type": "image"})}])]) == 1
+    assert "0 of 1 identical; 1 FAILED" in capsys.readouterr().out
+
+
+def test_verify_reads_the_dataset_beside_a_loose_image(capsys):
+    rows = [{"prompt": "What is this?", "image": {"bytes": b"broken"}}]
+    parquet.write_table(arrow.Table.from_pylist(rows), "data/a.parquet")
+    parquet.write_table(arrow.Table.from_pylist([{"score": 1}]), "data/other.parquet")
+    assert main(["verify", "data"]) == 1
+    assert "3 of 4 identical; 1 FAILED" in capsys.readouterr().out
+
+
+def test_verify_passes_keywords_to_the_template(model, capsys):
+    kwargs = json.dumps({"chat_template": "{{ raise_exception('it arrived') }}"})
+    data = write_lines(rows_of("parts"))
+    assert main(["verify", data, "--model", model, "--limit", "1", "--kwargs", kwargs]) == 1
+    assert "it arrived" in capsys.readouterr().out
