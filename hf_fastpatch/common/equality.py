@@ -44,6 +44,8 @@ def difference(ours: Any, theirs: Any, name: str = "the result") -> str | None:
             return f"{name} has the items {ours}, and upstream's {theirs}"
         found = (difference(items[key], others[key], f"{name}[{key!r}]") for key in items)
         return next(filter(None, found), None)
+    if isinstance(ours, bytes):
+        return None if ours == theirs else f"{name} differs"
     if not hasattr(ours, "shape"):
         return None if ours == theirs else f"{name} is {ours!r:.60}, and upstream's {theirs!r:.60}"
     first, second = (

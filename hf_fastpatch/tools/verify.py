@@ -35,6 +35,7 @@ from ..lengths.readers import is_data_file
 from ..lengths.shards import Sample, Shard, data_files_in
 from ..processors.explain import explain
 from ..processors.inputs.images import opened
+from ..report.verdicts import DELIBERATE, DIFFERENT, ONLY_OURS, SAME
 from ..sources.images.files import FileImage
 from ..sources.locations import Location
 from ..sources.search import FileSearch, FoundFile
@@ -44,8 +45,7 @@ from .results import as_dict
 
 Verdict = tuple[str, str]  # one of the words below, and the reason for it
 Reader = Callable[[Sequence[Any]], list[Any]]  # from inputs to what a processor is given
-SAME, DELIBERATE, ONLY_OURS = "identical", "different on purpose", "read only by us"
-DIFFERENT, FAILED = "DIFFERENT", "FAILED"
+FAILED = "FAILED"
 NO_MEDIA = "without an image or video"
 _MISMATCH = DIFFERENT, "its bytes are not upstream's"
 _GENERATED = 16, 3, 1080, 1920

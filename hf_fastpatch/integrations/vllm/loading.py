@@ -119,12 +119,13 @@ def loader_class(original: Any, with_bytes: type) -> type:
     def load_bytes(loader: object, data: bytes) -> Any:
         return wrapper(original.load_bytes, loader, data)
 
-    @compared(lambda *_: "vLLM image loading", lambda loaded, *_: loaded.media.copy())
+    @compared(lambda *_: "vLLM image loading")
     def wrapper(current_load: Function, loader: object, data: bytes) -> Any:
         if current_load is not load or current_scope().bypass:
             return current_load(loader, data)
         key, decoded = _key(loader, data), []
-        if was_decoded_late.get(key, lambda: False, keep=bool):
+        is_compared = current_scope().events is not None  # a lazy image would hide its cost
+        if is_compared or was_decoded_late.get(key, lambda: False, keep=bool):
             return decode(loader, data)
 
         def read_header() -> bytes:
