@@ -1,10 +1,14 @@
-"""Runs training and serving tools with and without hf_fastpatch, and compares the runs.
+"""Runs training and serving tools under `hf-fastpatch exec --compare`, and prints its tables.
 
     python scripts/real_tools/compare.py FOLDER [TOOL ...]
 
 It needs the `test` extra. Each tool is installed from PyPI into an environment of its own in
 FOLDER, which borrows torch and hf_fastpatch from this one. The tools then run offline, on the CPU,
-with tiny checkpoints. It exits with 1 if any input, position id, loss, reply or choice differs.
+with tiny checkpoints.
+
+`--compare` gives a program upstream's results, so it cannot show what a tool does with ours. Most
+tools therefore also run with and without hf_fastpatch. The script exits with 1 if any call, input,
+position id, loss, reply or choice differs.
 """
 
 import argparse
@@ -12,7 +16,6 @@ import json
 import os
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 import sysconfig
@@ -34,8 +37,7 @@ import hf_fastpatch
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 COUNTS = {"photo": 12, "video": 6}
-TIMED = "time of a "  # starts the topic under which a script records its own timings
-WARM_UP = 2  # samples of each medium that are not timed
+OPTIONS = {"exec": ["exec", "--"], "compare": ["exec", "--compare", "--"]}  # by route
 QUIET = {
     "CUDA_VISIBLE_DEVICES": "",
     "DO_NOT_TRACK": "1",
@@ -107,36 +109,45 @@ def install(folder: Path, tool: Tool) -> Path:
     return Path(paths["scripts"])
 
 
-def check_summary(output: Path, samples: int) -> None:
-    """By `exec`'s account, the native engine ran the processor on every sample, and none other."""
-    pattern = r"(\S+): ([\d,]+) pictures? on the native engine in .*"
-    deadline = time.monotonic() + 10  # after a signal, the summary comes once the command has ended
-    while not re.search(pattern, text := output.read_text()) and time.monotonic() < deadline:
+def summary(output: Path, awaited: str) -> list[str]:
+    """Our messages in a run's output. After a signal, they come once the command has ended."""
+    deadline = time.monotonic() + 10
+    while not re.search(awaited, text := output.read_text()):
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"the summary lacks {awaited!r}; see {output}")
         time.sleep(0.1)
-    pictures = 0
-    for line in re.findall(r"hf_fastpatch: (.*)", text):
+    return re.findall(r"hf_fastpatch: (.*)", text)
+
+
+def check_engine(output: Path, samples: int) -> None:
+    """By `exec`'s account, the native engine ran the processor on every sample, and none other."""
+    pattern = r"(\S+): ([\d,]+) images? on the native engine in .*"
+    images = 0
+    for line in summary(output, pattern):
         if counted := re.fullmatch(pattern, line):
-            pictures += int(counted[2].replace(",", "")) if "Processor" in counted[1] else 0
+            images += int(counted[2].replace(",", "")) if "Processor" in counted[1] else 0
         elif not line.endswith("first ran on the native engine"):
             raise RuntimeError(f"unexpected message {line!r}; see {output}")
-    if pictures < samples:
-        raise RuntimeError(f"the native engine processed {pictures} pictures; see {output}")
+    if images < samples:
+        raise RuntimeError(f"the native engine processed {images} images; see {output}")
 
 
 def observe(
     tool: str, programs: Path, checkpoint: Path, samples: list[Path], folder: Path, route: str
 ) -> dict[str, Any]:
-    """What one run fed its model, how long that took, and what came of it."""
+    """What one run fed its model, and what came of it."""
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "probe").mkdir(parents=True)
-    shutil.copy(HERE / "probe.py", folder / "probe" / "sitecustomize.py")
+    (folder / "probe.jsonl").touch()
+    if route != "compare":
+        shutil.copy(HERE / "probe.py", folder / "probe" / "sitecustomize.py")
     variables = os.environ | QUIET | {"PROBE_TOOL": tool, "PROBE_LOG": str(folder / "probe.jsonl")}
     caches = "HF_HOME", "MODELSCOPE_CACHE", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"
     variables |= dict.fromkeys(caches, str(folder / "cache"))
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # else every run compiles the tool anew
     for name, first in (("PATH", programs), ("PYTHONPATH", folder / "probe")):
         variables[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
-    launcher = [sys.executable, "-m", "hf_fastpatch", "exec", "--"] * (route == "exec")
+    launcher = [sys.executable, "-m", "hf_fastpatch", *OPTIONS[route]] if route in OPTIONS else []
 
     def start(*command: object) -> "subprocess.Popen[bytes]":
         with (folder / "output.txt").open("w") as output:
@@ -149,10 +160,30 @@ def observe(
     for topic, value in map(json.loads, (folder / "probe.jsonl").read_text().splitlines()):
         seen[topic].append(value)
     if route == "exec" and TOOLS[tool].feeds_a_model:  # the other tools' scripts check `stats()`
-        check_summary(folder / "output.txt", len(samples))
-    if TOOLS[tool].feeds_a_model and len(seen["inputs"]) != len(samples):
+        check_engine(folder / "output.txt", len(samples))
+    if route != "compare" and TOOLS[tool].feeds_a_model and len(seen["inputs"]) != len(samples):
         raise RuntimeError(f"{tool} used {len(seen['inputs'])} of {len(samples)} samples")
     return seen
+
+
+def check(tool: str, programs: Path, checkpoint: Path, samples: list[Path], folder: Path) -> bool:
+    """Prints the tool's table and the verdicts on its whole runs. Returns whether all agree."""
+
+    def run(route: str) -> dict[str, Any]:
+        return observe(tool, programs, checkpoint, samples, folder / route, route)
+
+    run("compare")
+    lines = summary(folder / "compare" / "output.txt", "For each 1,000 images")
+    print(f"{tool}, under --compare:", *lines, sep="\n  ", flush=True)
+    agree = not any("DIFFERENT" in line or "on purpose" in line for line in lines)
+    plain = run("plain") if TOOLS[tool].routes else {}
+    for route in TOOLS[tool].routes:
+        fast = run(route)
+        for topic in sorted(plain.keys() | fast.keys()):
+            same = plain[topic] == fast[topic]
+            print(f"{tool}, {route}: {topic} {'identical' if same else 'DIFFERENT'}", flush=True)
+            agree &= same
+    return agree
 
 
 def main() -> int:
@@ -172,24 +203,7 @@ def main() -> int:
         (checkpoint := inputs / TOOLS[tool].model).mkdir(exist_ok=True)
         tiny_models.build(checkpoint, TOOLS[tool].model)
         programs = install(work / "environments" / tool, TOOLS[tool])
-        runs = {
-            route: observe(tool, programs, checkpoint, samples, work / "runs" / tool / route, route)
-            for route in ("plain", *TOOLS[tool].routes)
-        }
-        own_timings = [topic for topic in runs["plain"] if topic.startswith(TIMED)]
-        for medium in COUNTS if TOOLS[tool].feeds_a_model else own_timings:
-            before, after = (statistics.median(run.pop(medium)[WARM_UP:]) for run in runs.values())
-            times = f"{before * 1e3:.0f} to {after * 1e3:.0f} ms of CPU time"
-            sample = medium.removeprefix(TIMED)
-            print(f"{tool}: a {sample} goes from {times}; {1 - after / before:.0%} removed")
-        plain = runs.pop("plain")
-        for route, fast in runs.items():
-            for topic in sorted(plain.keys() | fast.keys()):
-                same = plain[topic] == fast[topic]
-                print(
-                    f"{tool}, {route}: {topic} {'identical' if same else 'DIFFERENT'}", flush=True
-                )
-                failed |= not same
+        failed |= not check(tool, programs, checkpoint, samples, work / "runs" / tool)
     return int(failed)
 
 

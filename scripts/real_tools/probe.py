@@ -1,4 +1,4 @@
-"""Records what a tool feeds its model, and the CPU time that it takes to prepare.
+"""Records what a tool feeds its model.
 
 It is the `sitecustomize` of the tool's processes, with and without `exec`, and changes no value.
 """
@@ -6,13 +6,11 @@ It is the `sitecustomize` of the tool's processes, with and without `exec`, and 
 import hashlib
 import json
 import os
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import dataloader
-from torch.utils.data._utils import fetch
 
 
 def record(topic: str, value: Any) -> None:
@@ -34,33 +32,14 @@ def digests(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
         yield path, repr(value)
 
 
-def medium(inputs: Mapping[str, Any]) -> str:
-    return "video" if "pixel_values_videos" in inputs.get("multi_modal_inputs", inputs) else "photo"
-
-
 def watch_loaders() -> None:
-    """A sample's time runs until the worker's next one starts, so that sending it counts."""
-    fetch_batch, next_batch = (
-        fetch._MapDatasetFetcher.fetch,
-        dataloader._BaseDataLoaderIter.__next__,
-    )
-    previous: list[tuple[str, float]] = []
-
-    def timed(*args: Any) -> Any:
-        now = time.process_time()
-        if previous:
-            topic, start = previous.pop()
-            record(topic, now - start)
-        batch = fetch_batch(*args)
-        previous.append((medium(batch), now))
-        return batch
+    next_batch = dataloader._BaseDataLoaderIter.__next__
 
     def recorded(*args: Any) -> Any:
         batch = next_batch(*args)
         record("inputs", dict(digests(batch)))
         return batch
 
-    fetch._MapDatasetFetcher.fetch = timed  # type: ignore[method-assign]
     dataloader._BaseDataLoaderIter.__next__ = recorded  # type: ignore[method-assign, assignment]
 
 
@@ -69,14 +48,12 @@ def watch_chat_template() -> None:
 
     apply = ProcessorMixin.apply_chat_template
 
-    def timed(*args: Any, **kwargs: Any) -> Any:
-        start = time.process_time()
+    def recorded(*args: Any, **kwargs: Any) -> Any:
         inputs = apply(*args, **kwargs)
-        record(medium(inputs), time.process_time() - start)
         record("inputs", dict(digests(inputs)))
         return inputs
 
-    ProcessorMixin.apply_chat_template = timed
+    ProcessorMixin.apply_chat_template = recorded
 
 
 def record_positions(module: torch.nn.Module, args: tuple[Any, ...]) -> None:

@@ -52,5 +52,6 @@ if __name__ == "__main__":
     apply_all_hf_patches()  # as its server does before it loads anything
     for backend in ("torchvision", "pil"):
         observe(route, checkpoint, [Image.open(path) for path in paths[:2]], backend)
-    if any(row.engine == "native" for row in hf_fastpatch.stats()) != (route != "plain"):
+    native = any(row.engine == "native" for row in hf_fastpatch.stats())
+    if route != "compare" and native != (route != "plain"):
         sys.exit(f"other engines ran:\n{hf_fastpatch.stats()}")

@@ -170,8 +170,8 @@ class Tool(NamedTuple):
     model: str
     requirements: list[str]
     alone: str = ""  # installed without its own requirements, which bring another torch
-    routes: tuple[str, ...] = ("exec",)
-    feeds_a_model: bool = True  # with every sample, which is timed
+    routes: tuple[str, ...] = ("exec",)  # whose whole run is compared with a plain one
+    feeds_a_model: bool = True  # with every sample
 
 
 _VLLM_NEEDS = """
@@ -194,13 +194,14 @@ TOOLS = {
         "qwen3_vl",
         ["transformers==5.27.1", "datasets==5.2.0", "psutil", "requests"],
         alone="unsloth-zoo==2026.12.13",
-        routes=("exec", "enable"),
+        routes=(),
         feeds_a_model=False,
     ),
     "trl": Tool(
         partial(_script, "trl_batches.py"),
         "qwen3_vl",
         ["trl==1.21.0", "transformers==5.27.1", "datasets==5.2.0"],
+        routes=(),
         feeds_a_model=False,
     ),
     "vllm": Tool(

@@ -1,16 +1,12 @@
 """TRL's collator on a Parquet dataset. Arguments: the route, the checkpoint, the photos."""
 
 import sys
-import time
 from pathlib import Path
 
 import datasets
 from made_pictures import encoded, screenshot
-from probe import digests, record
 from transformers import AutoProcessor
 from trl.trainer import sft_trainer  # type: ignore[import-not-found]
-
-import hf_fastpatch
 
 MESSAGES = [{"role": "user", "content": "What is this?"}, {"role": "assistant", "content": "This."}]
 
@@ -32,13 +28,7 @@ def main(route: str, checkpoint: str, *names: str) -> None:
     for kind in files:
         dataset = stored(files[kind], f"{kind}.parquet")
         for index in range(len(dataset)):
-            start = time.process_time()
-            batch = collate([dataset[index]])
-            record(f"time of a {kind}", time.process_time() - start)
-            record("inputs", dict(digests(batch)))
-    engines = {row.engine for row in hf_fastpatch.stats() if "Processor" in row.route}
-    if engines != (set() if route == "plain" else {"native"}):
-        sys.exit(f"unexpected engines:\n{hf_fastpatch.stats()}")
+            collate([dataset[index]])
 
 
 if __name__ == "__main__":

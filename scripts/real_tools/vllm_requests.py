@@ -6,7 +6,6 @@ Arguments: the route, the checkpoint, the photos.
 import asyncio
 import base64
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -54,9 +53,8 @@ class FrontEnd:
         self.processor = InputProcessor(self.config, self.renderer)
         self.encoder = MsgpackEncoder()
 
-    async def send(self, file: bytes, timed_as: str | None = None) -> None:
-        text, start = body(file), time.process_time()
-        request = ChatCompletionRequest.model_validate_json(text)
+    async def send(self, file: bytes, is_valid: bool = False) -> None:
+        request = ChatCompletionRequest.model_validate_json(body(file))
         try:
             _, (prompt,) = await self.renderer.render_chat_async(
                 [request.messages],
@@ -65,13 +63,11 @@ class FrontEnd:
             )
         except Exception as error:
             record("refusals", [create_error_response(error).error.code, type(error).__name__])
-            if timed_as:
+            if is_valid:
                 raise
             return
         message = self.processor.process_inputs("0", prompt, SamplingParams(), ("generate",))
         self.encoder.encode(message)
-        if timed_as:
-            record(f"time of {timed_as}", time.process_time() - start)
         (feature,) = message.mm_features
         record("hashes", feature.identifier)
         values = feature.data and feature.data.get_data()  # none after a hit in the cache
@@ -82,17 +78,15 @@ async def main(route: str, checkpoint: str, *names: str) -> None:
     photos, cached = [*map(Path, names)], FrontEnd(checkpoint)
     for photo in photos:
         screen = screenshot(photo)
-        files = {"JPEG": photo.read_bytes(), "PNG": encoded(screen, "PNG")}
-        files["RGBA"] = encoded(screen.convert("RGBA"), "PNG")
-        for kind, file in files.items():
-            await cached.send(file, f"a new {kind}")
-            await cached.send(file, f"a cached {kind}")
+        screens = encoded(screen, "PNG"), encoded(screen.convert("RGBA"), "PNG")
+        for file in (photo.read_bytes(), *screens) * 2:  # the second time, it is in the cache
+            await cached.send(file, is_valid=True)
     # Without the cache, pictures that were not decoded at first have to be after all.
     for front_end in (cached, FrontEnd(checkpoint, mm_processor_cache_gb=0)):
         for file in [*odd_files(photos[0]), photos[0].read_bytes()] * 2:
             await front_end.send(file)
     engines = {row.engine for row in hf_fastpatch.stats() if "Processor" in row.route}
-    if engines != (set() if route == "plain" else {"native"}):
+    if route != "compare" and engines != (set() if route == "plain" else {"native"}):
         sys.exit(f"unexpected engines:\n{hf_fastpatch.stats()}")
 
 
