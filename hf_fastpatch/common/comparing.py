@@ -36,6 +36,7 @@ class _Attempt(NamedTuple):
     result: Any
     error: Exception | None
     seconds: float
+    args: tuple[object, ...] = ()  # as the call left them
 
 
 def _attempt(run: Callable[[], Any]) -> _Attempt:
@@ -151,11 +152,7 @@ def _compare(
             rewind()
             attempt = partial(_attempt, partial(function, *args, **kwargs))
             done = run_in_scope(partial(without_warnings, attempt), events=events)
-            return (
-                done
-                if done.error
-                else done._replace(result=upstream_only(partial(observe, done.result, *args)))
-            )
+            return done._replace(args=args)
         finally:
             restore()
 
@@ -171,18 +168,22 @@ def _compare(
     real = _attempt(partial(theirs, *args, **kwargs))
     mine = mine or our_side()
 
-    seen = (
-        real
-        if real.error
-        else real._replace(result=upstream_only(partial(observe, real.result, *args)))
-    )
-    verdict, example = upstream_only(partial(_verdict, mine, seen, events))
+    def seen(attempt: _Attempt) -> _Attempt:
+        if attempt.error:
+            return attempt
+        return attempt._replace(result=observe(attempt.result, *attempt.args))
+
+    try:
+        real = real._replace(args=args)
+        verdict, example = upstream_only(lambda: _verdict(seen(mine), seen(real), events))
+    except Exception as error:  # a result of a kind that we cannot read must not end the program
+        verdict, example = f"{SKIPPED} (the results could not be read)", f"{error!r:.200}"
     _record(
         route, verdict, f"{example}; {_settings(args, kwargs)}" if verdict == DIFFERENT else example
     )
     if real.error:
         raise real.error
-    if not mine.error:
+    if not mine.error and not verdict.startswith(SKIPPED):
         images = sum(event for event in events if isinstance(event, int)) or 1
         ledger.add(route, ledger.COMPARED + TIMES, "", images, real.seconds, mine.seconds)
     return real.result

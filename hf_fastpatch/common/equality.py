@@ -10,7 +10,9 @@ def _differing_values(ours: Any, theirs: Any) -> int:
 
     words = []
     for array in (ours, theirs):
-        if not isinstance(array, np.ndarray):
+        if isinstance(array, (np.ndarray, np.generic)):
+            array = np.asarray(array)
+        else:
             import torch
 
             as_integer = getattr(torch, f"int{8 * array.itemsize}")

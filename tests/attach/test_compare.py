@@ -157,6 +157,20 @@ def test_files_and_iterators_are_consumed_once(report):
     assert "1 not compared (an iterator" in text and "1 read only by us" in text
 
 
+def test_numpy_scalars_are_compared_by_their_bits():
+    assert identical({"fps": [np.float64("nan")]}, {"fps": [np.float64("nan")]})
+    assert not identical([np.float32(0.0)], [np.float32(-0.0)])
+    assert not identical(np.int64(1), np.int64(2))
+
+
+def test_a_result_that_cannot_be_read_still_reaches_the_program(report, monkeypatch):
+    expected = upstream()(picture(64, 96), **PT)
+    monkeypatch.setattr("hf_fastpatch.common.comparing.difference", lambda *_: 1 / 0)
+    enable(compare=True)
+    assert_same(upstream()(picture(64, 96), **PT), expected)
+    assert "1 not compared (the results could not be read): ZeroDivisionError" in report()[1]
+
+
 def test_our_options_still_work(report):
     expected = upstream()(picture(), **PT)["pixel_values"].half()
     enable(compare=1)
