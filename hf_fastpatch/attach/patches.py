@@ -58,6 +58,7 @@ _BACKENDS = "transformers.image_processing_backends"
 _VIDEOS = "transformers.video_processing_utils"
 _FULL = "transformers.processing_utils"
 
+_WORKER = "a DataLoader's worker"
 _ENTRY = "Runs the fused pass if the call allows it, and upstream's code otherwise"
 _STEPS = "Turns the fast steps on for a class that is not fused"
 _CONVERT = "Turns an image or a video into a tensor or an array with one copy"
@@ -158,7 +159,10 @@ PATCHES = (
 
     # datasets starts its workers with the second.
     *(Patch(PROCESSORS, f"{package}.process", ("current_process()._config",), None, "Switches a spawned worker on", install=_propagate_to_children) for package in ("multiprocessing", "multiprocess")),
-    # engines/shared_memory.py sets this, when a DataLoader's worker first makes an output.
-    Patch("a DataLoader's worker", "multiprocessing.reduction", ("ForkingPickler",), None, "A reducer for torch's storages sends our outputs without a copy"),
+    # engines/dataloader.py sets these, when a DataLoader's worker first calls a processor.
+    Patch(_WORKER, "multiprocessing.reduction", ("ForkingPickler",), None, "A reducer for torch's storages sends large ones through reused shared memory"),
+    *(Patch(_WORKER, "torch", (name,), None, "Joins our outputs straight into reused shared memory") for name in ("cat", "stack")),
+    Patch(_WORKER, "torch", ("UntypedStorage._new_shared",), None, "Gives the default collator reused shared memory"),
+    Patch(_WORKER, "glibc", ("mallopt",), None, "Keeps up to 1 GiB of freed heap memory for reuse"),
 )
 # fmt: on

@@ -1,11 +1,8 @@
 """What the engines write: the types of an output, its memory, and the value for each byte."""
 
-import os
-import weakref
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -13,6 +10,7 @@ from ..plan.plans import CPU, ReferenceOps
 from ..sources.kept_memory import SMALLEST_POOLED, kept_array
 from ..sources.views import tensor_view
 from . import shared_memory
+from .dataloader import prepare_worker
 
 # The output types that the kernels can write, and the kernels' names for them.
 ELEMENTS = {getattr(torch, name): name for name in ("uint8", "float32", "float16", "bfloat16")}
@@ -25,14 +23,11 @@ def allocate(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -
     size = shape[0] * shape[1] * dtype.itemsize
     if size < SMALLEST_POOLED or device != CPU:
         return torch.empty(shape, dtype=dtype, device=device)
-    # Only the tensor's storage holds `owner`, and every view or array of it holds the storage.
-    if lease := shared_memory.lease(size):
-        owner = np.ndarray(shape, _SAME_WIDTH[dtype.itemsize], lease.memory)
-        weakref.finalize(owner, os.close, lease.descriptor).atexit = False
-    else:
-        owner = kept_array(shape, _SAME_WIDTH[dtype.itemsize])
-    tensor = torch.from_numpy(owner)
-    shared_memory.watch(tensor, lease)
+    if shared_memory.pool.sends_outputs and (storage := shared_memory.lease(size)) is not None:
+        return torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, shape)
+    tensor = torch.from_numpy(kept_array(shape, _SAME_WIDTH[dtype.itemsize]))
+    if prepare_worker():
+        shared_memory.mark_output(tensor.untyped_storage())
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 

@@ -10,6 +10,7 @@ import torch
 
 from ..common.comparing import by_class, compared
 from ..common.wrapping import ORIGINALS, Function, run_on_copy
+from ..engines.dataloader import prepare_worker
 from ..engines.engine import forced
 from ..report.counting import note
 from ..report.messages import has_said, say_once
@@ -230,5 +231,6 @@ def _run_traceably(
 def _record(processor: SubProcessor, outcome: Outcome, start: float) -> None:
     if (planned := current_scope().planned) is not None:
         return planned.append(outcome)
+    prepare_worker()
     count = outcome.job.pictures if outcome.job else len(leaves(outcome.inputs))
     note(type(processor).__name__, outcome.engine, outcome.reason, count, perf_counter() - start)

@@ -7,14 +7,16 @@ import io
 import os
 import signal
 import sys
+from multiprocessing import reduction
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.multiprocessing as multiprocessing
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from hf_fastpatch.common.equality import identical
 from hf_fastpatch.engines import shared_memory as shared
 from hf_fastpatch.engines.outputs import allocate
 
@@ -50,7 +52,7 @@ def assert_reused(buffers):
 
 
 def pool_size():
-    buffers = shared._pool.buffers
+    buffers = shared.pool.buffers
     return len(buffers), sum(buffer.size for buffer in buffers), len(os.listdir("/proc/self/fd"))
 
 
@@ -190,7 +192,7 @@ def test_a_fork_of_the_worker_starts_with_no_pool():
     def collate(number):
         batch = make(number)
         if not (child := os.fork()):
-            os._exit(len(shared._pool.buffers) + bool(buffer_of(make(-1))))
+            os._exit(len(shared.pool.buffers) + bool(buffer_of(make(-1))))
         assert os.waitpid(child, 0)[1] == 0
         return batch
 
@@ -251,12 +253,101 @@ def test_larger_batches_replace_idle_buffers(monkeypatch):
     assert any(seen[-5:])
 
 
-def test_a_collator_that_concatenates_stays_in_private_memory():
-    def collate(number):
-        return torch.cat([make(number), make(number)]), pool_size()
+def foreign(number):
+    """A tensor that is not ours, from a worker that has called us."""
+    make(0)
+    return torch.full((512, 1024), float(number))
 
-    for number, (batch, (buffers, *_)) in enumerate(batches(8, collate)):
-        assert holds(batch, number) and buffers == 0
+
+moves_storages = pytest.mark.skipif(
+    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot move a storage"
+)
+COLLATORS = {
+    "cat": lambda number: torch.cat([make(number), make(number, 300)]),
+    "stack": lambda number: torch.stack((make(number), make(number)), dim=1),
+    "default": lambda number: default_collate([foreign(number)] * 2),
+    "foreign": foreign,
+    "numpy": lambda number: torch.from_numpy(foreign(number).numpy() + 0),
+    "padded": lambda number: torch.nn.functional.pad(make(number), (0, 8), value=number),
+}
+
+
+@pytest.mark.parametrize("kind", COLLATORS)
+def test_any_collators_result_travels_in_reused_memory(kind):
+    if kind not in ("cat", "stack", "default") and moves_storages.args[0]:
+        pytest.skip(moves_storages.kwargs["reason"])
+    seen = []
+    for number, (batch, sizes) in enumerate(
+        batches(30, lambda n: (COLLATORS[kind](n), pool_size()))
+    ):
+        assert identical(batch, COLLATORS[kind](number)) and batch.is_shared()
+        seen.append((buffer_of(batch), sizes[2]))
+    buffers, descriptors = zip(*seen, strict=True)
+    assert all(buffers) and len(set(buffers)) < 8
+    assert max(descriptors[15:]) <= max(descriptors[:15]) + 6
+
+
+def test_joining_gives_torchs_strides_types_and_errors():
+    def planes(dtype=torch.float32):
+        return make(1, 768, dtype).view(2, 16, 32, 768).permute(0, 3, 1, 2)
+
+    def collate(_):
+        results = [torch.cat([planes()] * 2), torch.cat([planes(), planes().contiguous()], 1)]
+        results += [torch.cat([planes(), planes(torch.bfloat16)]), torch.stack([planes()] * 2, -1)]
+        results.append(torch.cat([planes().requires_grad_()] * 2).requires_grad)
+        with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+            torch.cat([make(0), make(0).view(-1, 512)])
+        return results
+
+    (actual,), expected = batches(1, collate), collate(0)
+    assert identical(actual, expected)
+    assert [t.stride() for t in actual[:-1]] == [t.stride() for t in expected[:-1]]
+
+
+@moves_storages
+def test_views_of_a_foreign_storage_stay_aliases_within_and_across_batches():
+    class Views(IterableDataset):
+        def __iter__(self):
+            whole = foreign(0)
+            yield whole[:300], whole[200:].T
+            yield whole[250:], None
+
+    (top, turned), (bottom, _) = DataLoader(
+        Views(), None, num_workers=1, multiprocessing_context="fork"
+    )
+    top[250, 3] = 7
+    assert buffer_of(top) and turned[3, 50] == bottom[0, 3] == 7 and turned.stride() == (1, 1024)
+
+
+def untouched():
+    reducer = reduction.ForkingPickler._extra_reducers[torch.UntypedStorage]
+    return torch.cat is torch._C._VariableFunctions.cat, reducer
+
+
+def test_a_worker_that_never_calls_us_and_the_main_process_are_left_alone():
+    list(batches(2, COLLATORS["cat"]))
+    assert untouched()[0]
+    for batch, (is_torchs, _) in batches(3, lambda n: (torch.ones(1 << 20), untouched())):
+        assert is_torchs and not buffer_of(batch)
+
+
+@pytest.mark.parametrize("method", [pytest.param("forkserver", marks=pytest.mark.slow), "spawn"])
+def test_workers_that_are_not_forked(method):
+    kept = list(batches(6, concatenated, multiprocessing_context=method))
+    assert all(holds(batch, number) and buffer_of(batch) for number, batch in enumerate(kept))
+
+
+def concatenated(number):
+    return COLLATORS["cat"](number)
+
+
+def test_large_batches_need_no_room_in_dev_shm(monkeypatch):
+    def refuse_large(storage, share=torch.UntypedStorage._share_fd_cpu_):
+        assert storage.nbytes() < 1 << 20, "no space left on device"
+        return share(storage)
+
+    monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", refuse_large)
+    assert all(holds(batch, n) for n, batch in enumerate(batches(8, concatenated, timeout=20)))
 
 
 def refuse(*_):
