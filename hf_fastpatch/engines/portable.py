@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..common.threads import parallel_map
 from ..plan.pictures import Pixels
 from ..plan.plans import CPU, Geometry, Plan, Slab
 from ..sources.arrays import plain
-from .threads import parallel_map
 
 _CACHE_BYTES = 1 << 19
 

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from ..common.caching import Cache
 from ..common.equality import identical
-from ..engines.threads import parallel_map
+from ..common.threads import parallel_map
 from ..hub.checkpoints import Checkpoint, MediaProcessor, differing_settings, settings_of
 from ..processors.fused.settings import layout_of
 from ..report.switches import is_strict

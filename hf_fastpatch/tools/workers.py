@@ -33,10 +33,6 @@ _RAY_BLOCK_BYTES, _RAY_RETRIES = 1 << 20, 5
 _work: list[Work] = []  # in a worker process, this holds the function that it runs
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()

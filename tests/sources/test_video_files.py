@@ -7,13 +7,15 @@ import os
 import re
 import shutil
 import sys
+import threading
 import weakref
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from support import Video2, Video3, assert_parity, assert_same, noise, ours, picture, upstream
@@ -23,7 +25,7 @@ from transformers import AutoProcessor, video_processing_utils, video_utils
 import hf_fastpatch
 from hf_fastpatch.processors.inputs import video_files as reading
 from hf_fastpatch.processors.inputs.video_files import read_video
-from hf_fastpatch.sources.video import decoder, files, h264, streams
+from hf_fastpatch.sources.video import decoder, files, groups, headers, skipping, streams
 
 pytestmark = needs_decoder
 fetch_videos = upstream(Video2).fetch_videos
@@ -105,6 +107,14 @@ def times_without_pyramid(packets):
     return packets
 
 
+def with_unit(unit):
+    """Adds a NAL unit to each keyframe."""
+    prefix = b"\0\0\0\1" + unit
+    return lambda packets: [with_bytes(p, prefix * p.is_keyframe + bytes(p)) for p in packets]
+
+
+HEVC = {"codec": "libx265"}
+VP9 = {"codec": "libvpx-vp9", "options": {"deadline": "realtime", "cpu-used": "8", "g": "20"}}
 SKIPPED = {
     "default.mp4": {},
     "default.mov": {},
@@ -119,40 +129,66 @@ SKIPPED = {
     "late-start.mp4": {"time": lambda i: i + 30},
     "uneven.mp4": {"time": lambda i: 3 * i + i % 3 + 40 * (i > 30)},
     "uneven.mkv": {"time": lambda i: 3 * i + i % 3 + 40 * (i > 30)},
-    "one-b.mp4": {"x264": "bframes=1"},
-    "sixteen-b.mp4": {"x264": "bframes=16:ref=16"},
-    "no-pyramid.mp4": {"x264": "b-pyramid=none"},
-    "strict-pyramid.mp4": {"x264": "b-pyramid=strict"},
-    "temporal-direct.mp4": {"x264": "direct=temporal:weightp=2"},
-    "cavlc-main.mp4": {"x264": "cabac=0:8x8dct=0"},
-    "slices.mp4": {"x264": "slices=3:aud=1"},
-    "repeated-headers.mp4": {"x264": "repeat-headers=1"},
-    "short-groups.mp4": {"x264": "keyint=9"},
-    "one-long-group.mp4": {"x264": "keyint=500", "count": 150},
-    "full-range.mp4": {"x264": "fullrange=on:colormatrix=bt709"},
-    "bt2020.mp4": {"x264": "colormatrix=bt2020nc:sar=4/3", "size": (46, 70)},
+    "one-b.mp4": {"settings": "bframes=1"},
+    "sixteen-b.mp4": {"settings": "bframes=16:ref=16"},
+    "no-pyramid.mp4": {"settings": "b-pyramid=none"},
+    "strict-pyramid.mp4": {"settings": "b-pyramid=strict"},
+    "temporal-direct.mp4": {"settings": "direct=temporal:weightp=2"},
+    "cavlc-main.mp4": {"settings": "cabac=0:8x8dct=0"},
+    "slices.mp4": {"settings": "slices=3:aud=1"},
+    "repeated-headers.mp4": {"settings": "repeat-headers=1"},
+    "short-groups.mp4": {"settings": "keyint=9"},
+    "one-long-group.mp4": {"settings": "keyint=500", "count": 150},
+    "full-range.mp4": {"settings": "fullrange=on:colormatrix=bt709"},
+    "bt2020.mp4": {"settings": "colormatrix=bt2020nc:sar=4/3", "size": (46, 70)},
     "cropped.mp4": {"size": (38, 50)},
-}
-PLAIN = {
-    "no-b.mp4": {"x264": "bframes=0"},
-    "intra.mp4": {"x264": "keyint=1"},
-    "open-groups.mp4": {"x264": "open-gop=1"},
-    "refresh.mp4": {"x264": "intra-refresh=1"},
-    "interlaced.mp4": {"x264": "interlaced=1"},
-    "annotated.mp4": {"x264": "pic-struct=1"},
-    "ten-bit.mp4": {"pixels": "yuv420p10le"},
-    "444.mp4": {"pixels": "yuv444p"},
-    "grey.mp4": {"pixels": "gray"},
+    "annotated.mp4": {"settings": "pic-struct=1"},
     "turned-90.mp4": {"rotation": 90},
     "turned-180.mp4": {"rotation": 180},
     "turned-270.mov": {"rotation": -90, "size": (38, 50)},
+    "hevc.mp4": HEVC,
+    "hevc.mkv": HEVC,
+    "hevc-closed.mov": {**HEVC, "settings": "open-gop=0"},
+    "hevc-leading.mp4": {**HEVC, "settings": "keyint=18"},
+    "hevc-closed-leading.mp4": {**HEVC, "settings": "open-gop=0:min-keyint=20:radl=2"},
+    "hevc-layers.mp4": {**HEVC, "settings": "temporal-layers=3:keyint=24"},
+    "hevc-slices.mp4": {**HEVC, "settings": "slices=2:aud=1:repeat-headers=1:pools=1"},
+    "hevc-long-group.mp4": {**HEVC, "settings": "keyint=500:log2-max-poc-lsb=5", "count": 150},
+    "hevc-phone.mov": {
+        **HEVC,
+        "pixels": "yuv420p10le",
+        "rotation": 90,
+        "settings": "colorprim=bt2020:transfer=arib-std-b67:colormatrix=bt2020nc",
+    },
+}
+PLAIN = {
+    "no-b.mp4": {"settings": "bframes=0"},
+    "intra.mp4": {"settings": "keyint=1"},
+    "open-groups.mp4": {"settings": "open-gop=1"},
+    "refresh.mp4": {"settings": "intra-refresh=1"},
+    "interlaced.mp4": {"settings": "interlaced=1"},
+    "ten-bit.mp4": {"pixels": "yuv420p10le"},
+    "444.mp4": {"pixels": "yuv444p"},
+    "grey.mp4": {"pixels": "gray"},
     "times-as-stored.mp4": {"edit": times_as_stored},
-    "times-without-pyramid.mp4": {"edit": times_without_pyramid, "x264": "keyint=99", "count": 49},
+    "times-without-pyramid.mp4": {
+        "edit": times_without_pyramid,
+        "settings": "keyint=99",
+        "count": 49,
+    },
     "lost-reference.mp4": {"edit": lambda packets: packets[:5] + packets[6:]},
     "annex-b.ts": {},
     "no-times.avi": {},
-    "hevc.mp4": {"codec": "libx265", "options": {"x265-params": "log-level=0:keyint=20:pools=1"}},
-    "vp9.webm": {"codec": "libvpx-vp9", "options": {"deadline": "realtime", "cpu-used": "8"}},
+    "hevc-444.mp4": {**HEVC, "pixels": "yuv444p"},
+    "hevc-no-b.mp4": {**HEVC, "settings": "bframes=0"},
+    "hevc-times-as-stored.mp4": {**HEVC, "edit": times_as_stored},
+    "hevc-film-grain.mp4": {**HEVC, "edit": with_unit(bytes([39 << 1, 1, 19, 1, 128, 128]))},
+    "hevc-second-view.mp4": {**HEVC, "edit": with_unit(bytes([2, 9, 128, 128]))},
+    "film-grain.mp4": {"edit": with_unit(bytes([6, 19, 1, 192, 128]))},
+    "old-x264.mp4": {
+        "edit": with_unit(b"\6\5\x20" + bytes(range(1, 17)) + b"x264 - core 43 -\x80")
+    },
+    "vp9.webm": VP9,
     "mpeg4.mp4": {"codec": "mpeg4", "options": {"bf": "2"}},
     "mpeg2.mkv": {"codec": "mpeg2video", "options": {"bf": "2"}},
     "mjpeg.avi": {"codec": "mjpeg", "pixels": "yuvj420p"},
@@ -186,36 +222,130 @@ def test_joined_clips_whose_parameters_change_in_side_data(tmp_path, plain_decod
     assert ways_of_reading(path, plain_decodes, [every(7)]) == {"skipped" if CAN_SKIP else "plain"}
 
 
-ENCODES = ["", "crf=17", "bframes=1:ref=1", "cabac=0", "keyint=9", "fullrange=on", "open-gop=1"]
+def test_parameters_that_only_a_decoder_reading_ahead_would_meet(tmp_path, plain_decodes):
+    """They change in one packet of a group that holds no wanted frame."""
+    with av.open(write_video(tmp_path / "b.h264", "crf=17")) as other:
+        later = [bytes(packet) for packet in other.demux()]
+    # The third group loses its parameter sets, and so relies on those of the second.
+    later[40] = later[40][later[40].rindex(b"\0\0\1") :]
+
+    def splice(packets):
+        return packets[:20] + list(map(with_bytes, packets[20:], later[20:]))
+
+    path = write_video(tmp_path / "a.mp4", edit=splice)
+    assert ways_of_reading(path, plain_decodes, [lambda metadata: [19, 46]]) == {"plain"}
+
+
+COMMON = ["", "crf=17", "bframes=1:ref=1", "bframes=7", "bframes=0", "keyint=9", "repeat-headers=1"]
+SETTINGS = {
+    "libx264": [*COMMON, "cabac=0", "fullrange=on", "open-gop=1", "b-pyramid=0", "slices=2"],
+    "libx265": [*COMMON, "open-gop=0", "keyint=18", "temporal-layers=3", "b-pyramid=0", "tmvp=0"],
+}
+TIMES = [lambda i: i, lambda i: i - 7, lambda i: i + 30, lambda i: 3 * i + i % 3 + 40 * (i > 30)]
 
 
 @pytest.fixture(scope="module")
-def encodes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("encodes")
-    return [write_video(folder / f"{at}.mp4", x264) for at, x264 in enumerate(ENCODES)]
+def encoded(tmp_path_factory):
+    @cache
+    def encode(codec, first, second, times):
+        chosen = f"{SETTINGS[codec][first]}:{SETTINGS[codec][second]}".strip(":")
+        path = tmp_path_factory.mktemp("encodes") / "a.mp4"
+        return write_video(path, chosen, codec, time=TIMES[times])
+
+    return encode
+
+
+@pytest.fixture
+def divides(monkeypatch):
+    """Short files are divided among three decoders too. Lists the threads that have decoded."""
+    used, decode = set(), skipping._decode
+
+    def spy(*args):
+        used.add(threading.current_thread().name)
+        yield from decode(*args)
+
+    monkeypatch.setattr(skipping, "_SHORTEST_TO_DIVIDE", 0)
+    monkeypatch.setattr(skipping, "cores", lambda: 3)
+    monkeypatch.setattr(skipping, "_decode", spy)
+    return used
 
 
 @settings(max_examples=2 * settings().max_examples)
 @given(
+    codec=st.sampled_from(list(SETTINGS)),
+    encode=st.tuples(st.integers(0, 11), st.sampled_from([0, 0, 3, 5, 7]), st.integers(0, 3)),
     clips=st.lists(
-        st.tuples(
-            st.sampled_from([0, 0, 0, *range(len(ENCODES))]), st.integers(0, 1), st.integers(0, 9)
-        ),
+        st.tuples(st.none() | st.integers(0, 11), st.integers(0, 1), st.integers(0, 9)),
         min_size=1,
         max_size=3,
     ),
-    suffix=st.sampled_from(["mp4", "mov", "mkv", "flv"]),
+    suffix=st.sampled_from(["mp4", "mov", "mkv", "flv", None]),
     step=st.integers(2, 30),
     first=st.integers(0, 12),
 )
 def test_any_joined_trimmed_and_remuxed_encodes(
-    encodes, tmp_path, plain_decodes, clips, suffix, step, first
+    encoded, tmp_path, plain_decodes, divides, codec, encode, clips, suffix, step, first
 ):
-    parts, trims = [encodes[clip[0]] for clip in clips], [clip[1:] for clip in clips]
-    if suffix == "mkv":  # its muxer drops new parameters, which leaves the later pictures damaged
-        parts = parts[:1] * len(parts)
-    path = joined(tmp_path / f"joined.{suffix}", parts, trims)
-    assert ways_of_reading(path, plain_decodes, [every(step, first)])
+    """A clip with a number has other settings. Without a suffix, the first encode is read as is."""
+    if suffix == "flv" and codec == "libx265":  # FFmpeg reads that only from version 6.1
+        suffix = "mp4"
+    # Matroska's muxer drops new parameters, which leaves the later pictures damaged.
+    others = [None if suffix == "mkv" else clip[0] for clip in clips]
+    parts = [encoded(codec, encode[0] if o is None else o, *encode[1:]) for o in others]
+    trims = [clip[1:] for clip in clips]
+    path = joined(tmp_path / f"joined.{suffix}", parts, trims) if suffix else parts[0]
+    event(f"{codec}: {ways_of_reading(path, plain_decodes, [every(step, first)]).pop()}")
+
+
+@pytest.mark.skipif(not CAN_SKIP, reason="needs torchcodec 1.0")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"settings": "bframes=0"}, HEVC, VP9, {"codec": "libsvtav1", "options": {"g": "20"}}],
+)
+def test_groups_are_decoded_on_several_threads(tmp_path, plain_decodes, divides, options):
+    path = write_video(tmp_path / "a.mp4", count=60, size=(64, 64), **options)
+    assert ways_of_reading(path, plain_decodes, [every(3), every(7, 2)]) == {"skipped"}
+    assert divides and divides <= {f"hf_fastpatch_{number}" for number in range(3)}
+
+
+@pytest.mark.skipif(not CAN_SKIP, reason="needs torchcodec 1.0")
+def test_memory_is_bounded(movie, plain_decodes, divides, monkeypatch):
+    monkeypatch.setattr(skipping, "_WAITING_PIXELS", 5 * 48 * 64)
+    assert ways_of_reading(movie, plain_decodes, [every(3)]) == {"skipped"}
+    assert divides == {threading.current_thread().name}
+    monkeypatch.setattr(groups, "_LARGEST_GROUP", 100)
+    assert ways_of_reading(movie, plain_decodes, [every(3)]) == {"plain"}
+
+
+@pytest.mark.skipif(not CAN_SKIP, reason="needs torchcodec 1.0")
+def test_the_packets_read_do_not_grow_with_the_file(tmp_path, plain_decodes, monkeypatch):
+    counts, read = [], headers.H264Parser.read
+    spy = lambda *args: counts.append(counts.pop() + 1) or read(*args)  # noqa: E731
+    monkeypatch.setattr(headers.H264Parser, "read", spy)
+    for count in (200, 600):
+        counts.append(0)
+        path = write_video(tmp_path / f"{count}.mp4", count=count)
+        assert ways_of_reading(path, plain_decodes, [lambda metadata: [7, 107]]) == {"skipped"}
+    assert counts[0] == counts[1] < 200
+
+
+@pytest.mark.parametrize("codec", SETTINGS)
+@pytest.mark.parametrize("damage", ["truncated", "wrong length", "no slice", "zeros"])
+def test_a_damaged_file_that_upstream_refuses_is_refused(tmp_path, plain_decodes, codec, damage):
+    path = write_video(tmp_path / "a.mp4", "", codec, muxer={"movflags": "faststart"})
+    with av.open(path) as container:  # nothing depends on the fourth packet
+        start, size = [(packet.pos, packet.size) for packet in container.demux()][3]
+    data = bytearray(Path(path).read_bytes())
+    if damage == "truncated":
+        del data[-9:]
+    elif damage == "wrong length":
+        data[start] = 1
+    else:
+        kept = 5 if damage == "no slice" else 9
+        data[start + kept : start + size] = bytes(size - kept)
+    Path(path).write_bytes(data)
+    samplers = [lambda metadata: [12, metadata.total_num_frames - 1]]
+    assert ways_of_reading(path, plain_decodes, samplers) <= {"failed", "plain"}
 
 
 def test_a_change_of_size_fails_as_upstream_does_or_gives_its_frames(tmp_path, plain_decodes):
@@ -240,7 +370,7 @@ def test_only_the_packets_that_matter_are_decoded(movie, plain_decodes, monkeypa
 
 
 @pytest.mark.skipif(not CAN_SKIP, reason="needs torchcodec 1.0")
-@pytest.mark.parametrize("surprise", [h264.UnsafeToSkip, AttributeError, KeyError, OSError])
+@pytest.mark.parametrize("surprise", [headers.UnsafeToSkip, AttributeError, KeyError, OSError])
 def test_a_surprise_hands_over_to_the_plain_decoder(movie, plain_decodes, monkeypatch, surprise):
     sparsely = streams.decode_sparsely
 

@@ -21,7 +21,7 @@ def moving(count, height, width):
 
 def write_video(
     path,
-    x264="",
+    settings="",
     codec="libx264",
     count=48,
     size=(48, 64),
@@ -37,7 +37,10 @@ def write_video(
     if codec not in av.codecs_available:
         pytest.skip(f"this build of PyAV has no {codec}")
     if codec == "libx264":
-        options = {"x264-params": f"b-adapt=0:scenecut=0:keyint=20:threads=1:{x264}".strip(":")}
+        options = {"x264-params": f"b-adapt=0:scenecut=0:keyint=20:threads=1:{settings}".strip(":")}
+    if codec == "libx265":
+        plain = "log-level=0:b-adapt=0:scenecut=0:keyint=20:pools=none:frame-threads=1:ctu=16"
+        options = {"x265-params": f"{plain}:{settings}".strip(":"), "preset": "veryfast"}
     with av.open(str(path), "w", options=muxer) as container:
         sound = container.add_stream("aac", rate=8000) if audio else None
         stream = container.add_stream(codec, rate=RATE, options=options)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 
+from ...common.threads import parallel_map
 from ...plan.pictures import Picture, Region, Stored, size_of
 from ...plan.plans import CPU, Geometry, Layout, Plan, ReferenceOps, Slab
 from ...sources.arrays import plain
 from ...sources.views import tensor_view, view_of
 from ..outputs import ELEMENTS, kernel_values
-from ..threads import parallel_map
 from .axes import Resize, cropping_byte_resize, in_pass_order
 from .core import core
 from .float_axes import float_resize

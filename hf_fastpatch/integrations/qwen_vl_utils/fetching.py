@@ -19,9 +19,9 @@ import torch
 from PIL import Image
 from torchvision.transforms import InterpolationMode
 
+from ...common.threads import parallel_map
 from ...common.wrapping import Overlay, rebound
 from ...engines.native.pillow_resize import resize_image
-from ...engines.threads import parallel_map
 from ...plan.pictures import Array, Picture, Size, size_of
 from ...plan.plans import Frame
 from ...processors.inputs.messages import tidy_content, tidy_conversations

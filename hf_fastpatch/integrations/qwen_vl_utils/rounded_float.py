@@ -10,6 +10,7 @@ import torch
 
 from ...common.equality import identical
 from ...common.probes import probed
+from ...common.threads import parallel_map
 from ...engines.engine import forced
 from ...engines.native.axes import Resize
 from ...engines.native.core import core, instruction_set
@@ -17,7 +18,6 @@ from ...engines.native.float_axes import float_resize
 from ...engines.native.variants import PROBE_SIZES, Variant, candidates
 from ...engines.outputs import allocate
 from ...engines.portable import as_tensor
-from ...engines.threads import parallel_map
 from ...plan.pictures import Picture, Size, size_of, whole
 from ...plan.plans import CPU, Frame
 from ...sources.arrays import plain

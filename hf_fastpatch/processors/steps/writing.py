@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from ...common.probes import probe
+from ...common.threads import parallel_map
 from ...engines.choice import Choice, choose
 from ...engines.engine import forced
 from ...engines.native.axes import byte_resize, in_pass_order
 from ...engines.native.core import core, instruction_set
 from ...engines.native.engine import NativeEngine
-from ...engines.threads import parallel_map
 from ...plan.pictures import Pixels, Size, size_of
 from ...plan.plans import CPU, Clip, Frame, Geometry, Layout, Plan
 from ...scope import Result, current_scope

@@ -1,94 +1,68 @@
-"""Decodes some frames of an H.264 file, leaving out the packets that none of them depends on.
+"""Decodes some frames of a file from the packets that they need, several keyframe groups at once.
 
-The frames must be those of torchcodec's `get_frames_at`. For each, that seeks to the keyframe
-before it unless it is near, and takes the first picture to leave the decoder whose time is not
-earlier. That is the frame itself only if seeks land well and times follow the pictures' own
-order, so both are checked before anything is decoded.
+Decoders of one thread on different groups cost less CPU time than FFmpeg's own threads.
 """
 
-from bisect import insort
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from ...common.threads import cores
 from ..locations import Location
-from . import h264
 from .decoder import open_demuxer, torchcodec_decoders
-from .h264 import require
+from .groups import CODECS, Group, GroupReader, wanted_groups
+from .headers import PARSERS, require
 
-_KEY, _CORRUPT, _HIDDEN = 1, 2, 4  # FFmpeg's packet flags; an edit list hides packets
-# Of the side data that a stream can have, what is known to change no pixel.
-_HARMLESS = {"CPB properties"}
-
-
-class _Packet(NamedTuple):
-    time: int
-    group: int  # the position of its keyframe
-    hidden: bool
-    header: h264.PictureHeader
+_MOST_THREADS = 16  # FFmpeg's limit, when it chooses the number itself
+_WAITING_PIXELS = 12 << 20  # for each decoder, in frames that are decoded before their turn
+_SHORTEST_TO_DIVIDE = 300  # frames, where nothing can be left out
 
 
-def _scan(demuxer: Any, parameters: Any) -> list[_Packet]:
-    stream, packets, group = h264.HeaderParser(parameters.extradata or b""), list[_Packet](), 0
-    latest: list[int] = []
-    for position, packet in enumerate(demuxer):
-        require(packet.pts is not None, "its frames have no times")
-        require(not packet.flags & _CORRUPT, "it is damaged")
-        # Joined clips bring their parameters in this way, which a decoder must not miss.
-        require(not packet.side_data, "a packet has side data")
-        header = stream.read(memoryview(packet.data.numpy()))
-        require(header.is_idr == bool(packet.flags & _KEY), "a keyframe is not an IDR")
-        require(header.is_idr or position, "it does not start with a keyframe")
-        group = position if header.is_idr else group
-        packets.append(_Packet(packet.pts, group, bool(packet.flags & _HIDDEN), header))
-        # FFmpeg drops a picture that comes later than the stream's delay allows for.
-        insort(latest, packet.pts)
-        if len(latest) > (parameters.video_delay or 0) + 1:
-            require(latest.pop(0) != packet.pts, "it reorders more than it declares")
-    shown = sorted(packets, key=lambda packet: (packet.group, packet.header.order, -packet.time))
-    require(all(a.time < b.time for a, b in pairwise(shown)), "its times are out of order")
-    return packets
+class _Task(NamedTuple):
+    packets: list[Any]
+    wanted: list[int]  # times
 
 
-def _needed(packets: Sequence[_Packet], wanted: set[int]) -> tuple[list[int], int]:
-    """The times of the packets to decode, last first, and how many among them are left out."""
-    needed, left_out, group = [], 0, None
-    for packet in reversed(packets):
-        if packet.time in wanted:
-            group = packet.group
-        if packet.group == group:
-            if packet.time in wanted or not packet.header.disposable:
-                needed.append(packet.time)
-            else:
-                left_out += 1
-    return needed, left_out
+def _decode(parameters: Any, threads: int, task: _Task) -> Iterator[Any]:
+    kind = torchcodec_decoders().VideoPacketDecoder
+    decoder = kind(parameters, "cpu", num_ffmpeg_threads=threads)
 
-
-def _check_seeks(demuxer: Any, packets: Sequence[_Packet], wanted: set[int], unit: Any) -> None:
-    keyframes = {p.time: p.group for p in packets if p.header.is_idr}
-    targets = {
-        # torchcodec does not know of hidden keyframes, and seeks to the frame itself.
-        (p.time if packets[p.group].hidden else packets[p.group].time): p.group
-        for p in packets
-        if p.time in wanted
-    }
-    for time, group in targets.items():
-        demuxer.seek(time * unit)
-        landing = next(demuxer, None)
-        require(landing and keyframes.get(landing.pts, group + 1) <= group, "seeks overshoot")
-
-
-def _decode(demuxer: Any, decoder: Any, needed: list[int]) -> Iterator[Any]:
-    for packet in demuxer:
-        if packet.pts == needed[-1]:
-            needed.pop()
+    def all_frames() -> Iterator[Any]:
+        for packet in task.packets:
             yield from decoder.decode(packet)
-            if not needed:
-                break
-    require(not needed, "it reads differently the second time")
-    yield from decoder.drain()
+        yield from decoder.drain()
+
+    frames = all_frames()
+    for time in task.wanted:
+        frame = next((frame for frame in frames if frame.pts >= time), None)
+        require(frame and frame.pts == time, "a frame did not come in its turn")
+        yield frame
+
+
+def _in_parallel(decodes: Iterable[Iterator[Any]], decoders: int, waiting: int) -> Iterator[Any]:
+    """The frames of all `decodes` in order, of which at most `waiting` are begun and not used."""
+    pool, begun = ThreadPoolExecutor(decoders, "hf_fastpatch"), deque[Future[list[Any]]]()
+    try:
+        for decode in decodes:
+            begun.append(pool.submit(partial(list[Any], decode)))
+            if len(begun) > waiting:
+                yield from begun.popleft().result()
+        while begun:
+            yield from begun.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # the decoders write to nothing of ours
+
+
+def _count_decoders(groups: Sequence[Group], threads: int, pixels: int) -> tuple[int, int]:
+    """How many decoders the groups can keep busy, and how many groups may wait for their turn."""
+    lengths = [len(group.times) for group in groups]
+    decoders = min(threads, round(sum(lengths) / max(lengths)))
+    room = _WAITING_PIXELS // (pixels * max(len(group.wanted) for group in groups))
+    return decoders if room else 1, decoders * min(room, 2)
 
 
 def decode_sparsely(
@@ -96,33 +70,29 @@ def decode_sparsely(
 ) -> Iterator[torch.Tensor]:
     """The frames at `indices`, which ascend, of a file that has `count` of them.
 
-    Raises `h264.UnsafeToSkip` if skipping might change a frame, normally before the first one.
+    `threads` is what upstream gives FFmpeg, where 0 is every core. Raises `UnsafeToSkip` at the
+    first frame that might not be upstream's, and at once if there is nothing to gain.
     """
+    usable = min(threads or _MOST_THREADS, cores())
     with open_demuxer(file, streams="video") as demuxer:
-        yield from _wanted_frames(demuxer, count, indices, threads)
+        parameters = demuxer.streams[0].codec_parameters
+        can_skip = parameters.codec in PARSERS and parameters.video_delay
+        require(parameters.codec in CODECS, "its keyframes may not reset the decoder")
+        require(can_skip or count >= _SHORTEST_TO_DIVIDE, "it is short, and has no B-frames")
+        groups = wanted_groups(demuxer.streams[0], count, indices)
+        decoders, waiting = _count_decoders(groups, usable, parameters.width * parameters.height)
+        require(can_skip or decoders > 1, "every packet is needed")
 
-
-def _wanted_frames(
-    demuxer: Any, count: int, indices: Sequence[int], threads: int
-) -> Iterator[torch.Tensor]:
-    (stream,) = demuxer.streams
-    parameters = stream.codec_parameters
-    require(parameters.codec == "h264", "it is not H.264")
-    require(_HARMLESS.issuperset(parameters.coded_side_data or ()), "it is turned or annotated")
-    require(parameters.video_delay, "it has no B-frames")
-    packets = _scan(demuxer, parameters)
-    times = sorted(packet.time for packet in packets if not packet.hidden)
-    require(len(times) == count, "it reads differently the second time")
-    wanted = {times[index] for index in indices}
-    needed, left_out = _needed(packets, wanted)
-    require(left_out, "every packet is needed")
-    _check_seeks(demuxer, packets, wanted, parameters.time_base)
-
-    demuxer.seek(needed[-1] * parameters.time_base)
-    frames = _decode(demuxer, stream.make_decoder("cpu", num_ffmpeg_threads=threads), needed)
-    converter = torchcodec_decoders().ColorConverter("cpu")
-    for index in indices:
-        frame = next((frame for frame in frames if frame.pts >= times[index]), None)
-        if frame is None or frame.pts != times[index]:
-            raise h264.UnsafeToSkip("a frame did not come in its turn")
-        yield converter.convert(frame).data
+        # Upstream's decoder lags by its delay and its threads, and goes on without a seek to a
+        # frame that is within that lag.
+        reader = GroupReader(demuxer, 2 * ((parameters.video_delay or 0) + (threads or usable) + 2))
+        reader.check_seeks(groups)
+        tasks = (_Task(reader.packets_for(group), group.wanted) for group in groups)
+        if decoders > 1:
+            decodes = map(partial(_decode, parameters, usable // decoders), tasks)
+            frames = _in_parallel(decodes, decoders, waiting)
+        else:
+            frames = (frame for task in tasks for frame in _decode(parameters, threads, task))
+        converter = torchcodec_decoders().ColorConverter("cpu")
+        for frame in frames:
+            yield converter.convert(frame).data

@@ -15,11 +15,12 @@ from ...report.switches import is_strict
 from ..arrays import array_frame
 from ..locations import Location
 from .decoder import explaining_errors, opened, reads_packets, torchcodec_decoders, warn_of_alpha
+from .groups import CODECS
 from .skipping import decode_sparsely
 
-# Skipping reads every packet of the file in Python, which only pays within these bounds.
+# Skipping reads packets in Python, which only pays from these bounds on.
 _SKIPPING_FROM_PIXELS = 320 * 240
-_SKIPPING_RATIOS = 2, 120  # frames in the file for each that is wanted
+_SKIPPING_FROM_RATIO = 2  # frames in the file for each that is wanted
 
 
 class _Cursor:
@@ -86,16 +87,15 @@ class Stream:
         return decoder
 
     def _may_skip(self, wanted: int) -> bool:
-        least, most = _SKIPPING_RATIOS
         return (
             reads_packets()
             and self.users_decoder is None
-            and (self.decoder is None or self.decoder.metadata.codec == "h264")
+            and (self.decoder is None or self.decoder.metadata.codec in CODECS)
             # torchcodec does not pass on that a picture was damaged. FFmpeg fills one in from
             # its buffers, which vary with what it has decoded, as they do with its threads.
             and not is_strict()
             and self.no_frames.shape[2:].numel() >= _SKIPPING_FROM_PIXELS
-            and least <= self.count / wanted <= most
+            and self.count >= _SKIPPING_FROM_RATIO * wanted
         )
 
     def _pictures(self, indices: list[int]) -> Iterator[torch.Tensor]:
@@ -113,9 +113,11 @@ class Stream:
                     return
         with explaining_errors(self.file):
             decoder = self._take_decoder()
-        for position, index in enumerate(indices):
+        # The last frame that we gave is decoded again, so that the decoder reads on from where
+        # upstream's would, and meets the same parameter sets.
+        for position in range(max(done - 1, 0), len(indices)):
             with explaining_errors(self.file):
-                picture = decoder.get_frames_at([index]).data[0]
+                picture = decoder.get_frames_at([indices[position]]).data[0]
             if position >= done:
                 yield picture
 

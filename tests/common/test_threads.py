@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support.interrupts import interrupt_everywhere
 
-from hf_fastpatch.engines.threads import parallel_map
+from hf_fastpatch.common.threads import parallel_map
 
 
 def test_an_interrupt_leaves_no_lock_held_and_no_helper_working():
