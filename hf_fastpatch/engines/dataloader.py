@@ -20,6 +20,7 @@ from . import shared_memory
 # glibc's numbers for the settings of `mallopt`
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 _KEPT_HEAP_BYTES = 1 << 30
+_JOINS = "cat", "concat", "concatenate", "stack"  # the first three are names for one operation
 
 
 def _joining_in_pool(join: Function) -> Function:
@@ -70,7 +71,8 @@ def _keep_heap() -> None:
 @cache
 def _patch_worker() -> None:
     shared_memory.register_reducer()
-    torch.cat, torch.stack = _joining_in_pool(torch.cat), _joining_in_pool(torch.stack)
+    for name in _JOINS:
+        setattr(torch, name, _joining_in_pool(getattr(torch, name)))
     storage: Any = torch.UntypedStorage
     storage._new_shared = _new_shared_from_pool(storage._new_shared)
     _keep_heap()

@@ -287,6 +287,17 @@ def test_any_collators_result_travels_in_reused_memory(kind):
     assert max(descriptors[15:]) <= max(descriptors[:15]) + 6
 
 
+@pytest.mark.parametrize("name", ["cat", "concat", "concatenate", "stack"])
+def test_each_name_for_joining_writes_straight_into_a_shared_buffer(name):
+    def collate(_):
+        samples = [make(0), make(1)]  # the first of these patches the worker
+        joined = getattr(torch, name)(samples, axis=1)
+        return joined, shared._is_leased(joined.untyped_storage())
+
+    ((actual, was_leased),), (expected, _) = batches(1, collate), collate(0)
+    assert was_leased and identical(actual, expected) and actual.stride() == expected.stride()
+
+
 def test_joining_gives_torchs_strides_types_and_errors():
     def planes(dtype=torch.float32):
         return make(1, 768, dtype).view(2, 16, 32, 768).permute(0, 3, 1, 2)
