@@ -7,12 +7,12 @@ import ctypes
 import os
 import platform
 import sys
-from functools import cache, wraps
+from functools import cache, update_wrapper
 from typing import Any
 
 import torch
 
-from ..common.wrapping import ORIGINALS, Function
+from ..common.wrapping import Function
 from ..report.switches import is_off
 from ..scope import current_scope, is_compiling
 from . import shared_memory
@@ -23,11 +23,24 @@ _KEPT_HEAP_BYTES = 1 << 30
 _JOINS = "cat", "concat", "concatenate", "stack"  # the first three are names for one operation
 
 
-def _joining_in_pool(join: Function) -> Function:
-    """`torch.cat` or `torch.stack`, which now joins our outputs straight into a shared buffer."""
+class _JoinInPool:
+    """`torch.cat` or `torch.stack`, which now joins our outputs straight into a shared buffer.
 
-    @wraps(join)
-    def joined(*args: object, **kwargs: object) -> object:
+    It equals the function that it replaces. torch passes that one to a `__torch_function__`, which
+    may compare it with `torch.stack` to choose what to do, as tensordict's does.
+    """
+
+    def __init__(self, join: Function) -> None:
+        update_wrapper(self, join)
+        self._join = join
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._join
+
+    def __hash__(self) -> int:
+        return hash(self._join)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
         tensors = args[0] if args and not is_compiling() and "out" not in kwargs else None
         if isinstance(tensors, (list, tuple)) and tensors and all(map(_is_large_output, tensors)):
             dtype, size = tensors[0].dtype, sum(tensor.nbytes for tensor in tensors)
@@ -35,10 +48,7 @@ def _joining_in_pool(join: Function) -> Function:
             if is_uniform and (storage := shared_memory.lease(size)) is not None:
                 # torch gives an empty `out` the shape and the strides that a new tensor would have.
                 kwargs["out"] = tensors[0].new_empty(0).set_(storage, 0, (0,))
-        return join(*args, **kwargs)
-
-    ORIGINALS[joined] = join
-    return joined
+        return self._join(*args, **kwargs)
 
 
 def _is_large_output(tensor: object) -> bool:
@@ -72,7 +82,7 @@ def _keep_heap() -> None:
 def _patch_worker() -> None:
     shared_memory.register_reducer()
     for name in _JOINS:
-        setattr(torch, name, _joining_in_pool(getattr(torch, name)))
+        setattr(torch, name, _JoinInPool(getattr(torch, name)))
     storage: Any = torch.UntypedStorage
     storage._new_shared = _new_shared_from_pool(storage._new_shared)
     _keep_heap()

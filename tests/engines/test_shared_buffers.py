@@ -298,6 +298,20 @@ def test_each_name_for_joining_writes_straight_into_a_shared_buffer(name):
     assert was_leased and identical(actual, expected) and actual.stride() == expected.stride()
 
 
+def test_a_tensor_like_class_still_recognises_the_joining_function():
+    class TensorLike:
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return [function in (torch.stack,), function in {torch.stack}, function == torch.cat]
+
+    def collate(_):
+        make(0)
+        return torch.stack([TensorLike()]), torch.cat([TensorLike()])
+
+    ((stacked, concatenated),) = batches(1, collate)
+    assert stacked == [True, True, False] and concatenated == [False, False, True]
+
+
 def test_joining_gives_torchs_strides_types_and_errors():
     def planes(dtype=torch.float32):
         return make(1, 768, dtype).view(2, 16, 32, 768).permute(0, 3, 1, 2)
