@@ -1,6 +1,6 @@
 """Runs training and serving tools under `hf-fastpatch exec --compare`, and prints its tables.
 
-    python scripts/real_tools/compare.py FOLDER [TOOL ...]
+    python scripts/real_tools/compare.py [--loaders] FOLDER [TOOL ...]
 
 It needs the `test` extra. Each tool is installed from PyPI into an environment of its own in
 FOLDER, which borrows torch and hf_fastpatch from this one. The tools then run offline, on the CPU,
@@ -9,6 +9,9 @@ with tiny checkpoints.
 `--compare` gives a program upstream's results, so it cannot show what a tool does with ours. Most
 tools therefore also run with and without hf_fastpatch. The script exits with 1 if any call, input,
 position id, loss, reply or choice differs.
+
+With `--loaders`, it prints the CPU time of each trainer's whole DataLoader with and without `exec`,
+and exits with 1 if a batch differs.
 """
 
 import argparse
@@ -30,7 +33,7 @@ import av
 import numpy as np
 import skimage.data
 from PIL import Image
-from tools import TOOLS, Run, Tool
+from tools import LOADERS, TOOLS, Run, Tool
 
 import hf_fastpatch
 
@@ -132,15 +135,12 @@ def check_engine(output: Path, samples: int) -> None:
         raise RuntimeError(f"the native engine processed {images} images; see {output}")
 
 
-def observe(
+def new_run(
     tool: str, programs: Path, checkpoint: Path, samples: list[Path], folder: Path, route: str
-) -> dict[str, Any]:
-    """What one run fed its model, and what came of it."""
+) -> Run:
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "probe").mkdir(parents=True)
     (folder / "probe.jsonl").touch()
-    if route != "compare":
-        shutil.copy(HERE / "probe.py", folder / "probe" / "sitecustomize.py")
     variables = os.environ | QUIET | {"PROBE_TOOL": tool, "PROBE_LOG": str(folder / "probe.jsonl")}
     caches = "HF_HOME", "MODELSCOPE_CACHE", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"
     variables |= dict.fromkeys(caches, str(folder / "cache"))
@@ -154,9 +154,17 @@ def observe(
             words = [*launcher, *map(str, command)]
             return subprocess.Popen(words, cwd=folder, env=variables, stdout=output, stderr=output)
 
-    seen: dict[str, Any] = defaultdict(
-        list, TOOLS[tool].run(Run(checkpoint, samples, folder, route, start))
-    )
+    return Run(checkpoint, samples, folder, route, start)
+
+
+def observe(
+    tool: str, programs: Path, checkpoint: Path, samples: list[Path], folder: Path, route: str
+) -> dict[str, Any]:
+    """What one run fed its model, and what came of it."""
+    run = new_run(tool, programs, checkpoint, samples, folder, route)
+    if route != "compare":
+        shutil.copy(HERE / "probe.py", folder / "probe" / "sitecustomize.py")
+    seen: dict[str, Any] = defaultdict(list, TOOLS[tool].run(run))
     for topic, value in map(json.loads, (folder / "probe.jsonl").read_text().splitlines()):
         seen[topic].append(value)
     if route == "exec" and TOOLS[tool].feeds_a_model:  # the other tools' scripts check `stats()`
@@ -186,12 +194,35 @@ def check(tool: str, programs: Path, checkpoint: Path, samples: list[Path], fold
     return agree
 
 
+def time_loader(
+    name: str, programs: Path, checkpoint: Path, samples: list[Path], folder: Path
+) -> bool:
+    """Prints the loader's CPU time for a photo. Returns whether `exec` leaves its batches equal."""
+    tool, prepare = LOADERS[name]
+    photos = 4 * [sample for sample in samples if sample.suffix == ".jpg"]
+
+    def measure(route: str) -> dict[str, Any]:
+        run = new_run(tool, programs, checkpoint, photos, folder / f"loader-{route}", route)
+        run.complete("python", HERE / "loader_time.py", name, *prepare(run))
+        return json.loads((run.folder / "loader.json").read_text())
+
+    plain, fast = measure("plain"), measure("exec")
+    check_engine(folder / "loader-exec" / "output.txt", len(photos))
+    same = plain["batches"] == fast["batches"]
+    before, after = 1000 * plain["seconds"], 1000 * fast["seconds"]
+    times = f"{before:.1f} ms, and {after:.1f} ms under exec ({before / after:.1f}x)"
+    print(f"{name}: {times}; batches {'identical' if same else 'DIFFERENT'}", flush=True)
+    return same
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="for environments, inputs and logs")
     parser.add_argument("tools", nargs="*", metavar="tool", help=f"of {', '.join(TOOLS)}")
+    parser.add_argument("--loaders", action="store_true", help=f"time {', '.join(LOADERS)}")
     args = parser.parse_args()
-    if unknown := set(args.tools) - set(TOOLS):
+    known, action = (LOADERS, time_loader) if args.loaders else (TOOLS, check)
+    if unknown := set(args.tools) - set(known):
         parser.error(f"no such tool: {', '.join(unknown)}")
     sys.path.append(str(ROOT / "tests" / "support"))
     import tiny_models  # type: ignore[import-not-found]
@@ -199,11 +230,12 @@ def main() -> int:
     work = args.folder.resolve()
     (inputs := work / "inputs").mkdir(parents=True, exist_ok=True)
     samples, failed = make_samples(inputs), False
-    for tool in args.tools or TOOLS:
+    for name in args.tools or known:
+        tool = LOADERS[name][0] if args.loaders else name
         (checkpoint := inputs / TOOLS[tool].model).mkdir(exist_ok=True)
         tiny_models.build(checkpoint, TOOLS[tool].model)
         programs = install(work / "environments" / tool, TOOLS[tool])
-        failed |= not check(tool, programs, checkpoint, samples, work / "runs" / tool)
+        failed |= not action(name, programs, checkpoint, samples, work / "runs" / name)
     return int(failed)
 
 

@@ -18,18 +18,25 @@ def record(topic: str, value: Any) -> None:
         log.write(json.dumps([topic, value]) + "\n")
 
 
-def digests(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from digests(item, f"{path}/{key}")
-    elif isinstance(value, torch.Tensor):
-        data = value.detach().contiguous().view(-1).view(torch.uint8).numpy().data
-        yield path, f"{value.dtype} {list(value.shape)} {hashlib.sha256(data).hexdigest()}"
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from digests(item, f"{path}/{index}")
-    elif isinstance(value, str | int | float):
-        yield path, repr(value)
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        value = value.unbind()
+    elif type(value).__name__ == "NonTensorStack":  # in which verl's collator puts the pixels
+        value = value.tolist()
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, f"{path}/{key}")
+    else:
+        yield path, value
+
+
+def digests(batch: Any) -> Iterator[tuple[str, str]]:
+    for path, value in leaves(batch):
+        if isinstance(value, torch.Tensor):
+            data = value.detach().contiguous().view(-1).view(torch.uint8).numpy().data
+            yield path, f"{value.dtype} {list(value.shape)} {hashlib.sha256(data).hexdigest()}"
+        elif isinstance(value, str | int | float):
+            yield path, repr(value)
 
 
 def watch_loaders() -> None:

@@ -42,7 +42,7 @@ def _write_dataset(run: Run) -> None:
     (run.folder / "data.json").write_text(json.dumps(rows))
 
 
-def _train(run: Run, *command: str, **options: object) -> dict[str, Any]:
+def _training_arguments(**options: object) -> list[object]:
     options |= {
         "output_dir": "tuned",
         "num_train_epochs": 1,
@@ -54,9 +54,11 @@ def _train(run: Run, *command: str, **options: object) -> dict[str, Any]:
         "use_cpu": True,
         "report_to": "none",
     }
-    run.complete(
-        *command, *(word for item in options.items() for word in (f"--{item[0]}", item[1]))
-    )
+    return [word for name, value in options.items() for word in (f"--{name}", value)]
+
+
+def _train(run: Run, *command: object) -> dict[str, Any]:
+    run.complete(*command)
     (saved,) = run.folder.glob("tuned/**/checkpoint-*")
     steps = json.loads((saved / "trainer_state.json").read_text())["log_history"]
     return {
@@ -65,16 +67,14 @@ def _train(run: Run, *command: str, **options: object) -> dict[str, Any]:
     }
 
 
-def llama_factory(run: Run) -> dict[str, Any]:
+def _prepare_llama_factory(run: Run) -> list[object]:
     _write_dataset(run)
     columns = {name: name for name in ("messages", "images", "videos")}
     tags = {"role_tag": "role", "content_tag": "content"}
     tags |= {"user_tag": "user", "assistant_tag": "assistant"}
     info = {"file_name": "data.json", "formatting": "sharegpt", "columns": columns, "tags": tags}
     (run.folder / "dataset_info.json").write_text(json.dumps({"data": info}))
-    return _train(
-        run,
-        *("llamafactory-cli", "train"),
+    return _training_arguments(
         model_name_or_path=run.checkpoint,
         stage="sft",
         do_train=True,
@@ -87,7 +87,11 @@ def llama_factory(run: Run) -> dict[str, Any]:
     )
 
 
-def ms_swift(run: Run) -> dict[str, Any]:
+def llama_factory(run: Run) -> dict[str, Any]:
+    return _train(run, "llamafactory-cli", "train", *_prepare_llama_factory(run))
+
+
+def _prepare_ms_swift(run: Run) -> list[object]:
     _write_dataset(run)
     # The template holds the published token ids, and the tiny vocabulary has others.
     config = json.loads((run.checkpoint / "config.json").read_text())
@@ -97,9 +101,7 @@ def ms_swift(run: Run) -> dict[str, Any]:
             f"template.{key} = {config[key]}\n" for key in ("image_token_id", "video_token_id")
         )
     )
-    return _train(
-        run,
-        *("swift", "sft"),
+    return _training_arguments(
         model=run.checkpoint,
         model_type="qwen3_vl",
         template="qwen3_vl",
@@ -115,15 +117,36 @@ def ms_swift(run: Run) -> dict[str, Any]:
     )
 
 
-def verl(run: Run) -> dict[str, Any]:
+def ms_swift(run: Run) -> dict[str, Any]:
+    return _train(run, "swift", "sft", *_prepare_ms_swift(run))
+
+
+def _prepare_verl(run: Run) -> list[object]:
     def medium(kind: str, path: Path) -> dict[str, Any]:
         return {"bytes": path.read_bytes()} if kind == "image" else {"video": str(path)}
 
     pandas.DataFrame(_conversations(run, medium)).to_parquet(run.folder / "data.parquet")
-    run.complete(
-        "python", Path(__file__).with_name("verl_epoch.py"), run.checkpoint, "data.parquet"
-    )
+    return [run.checkpoint, "data.parquet"]
+
+
+def verl(run: Run) -> dict[str, Any]:
+    run.complete("python", Path(__file__).with_name("verl_epoch.py"), *_prepare_verl(run))
     return {}
+
+
+def _prepare_json(run: Run) -> list[object]:
+    _write_dataset(run)
+    return [run.checkpoint, "data.json"]
+
+
+# For each loader: the tool whose environment it uses, and what prepares its data and arguments.
+LOADERS = {
+    "qwen": ("trl", _prepare_json),
+    "trl": ("trl", _prepare_json),
+    "llama-factory": ("llama-factory", _prepare_llama_factory),
+    "ms-swift": ("ms-swift", _prepare_ms_swift),
+    "verl": ("verl", _prepare_verl),
+}
 
 
 def _reply(port: int, model: Path, sample: Path) -> str:

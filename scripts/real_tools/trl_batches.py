@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import datasets
 from made_pictures import encoded, screenshot
@@ -18,9 +19,13 @@ def stored(files: list[bytes], path: str) -> datasets.Dataset:
     return datasets.Dataset.from_parquet(path)
 
 
-def main(route: str, checkpoint: str, *names: str) -> None:
+def collator(checkpoint: str) -> Any:
     processor = AutoProcessor.from_pretrained(checkpoint)
-    collate = sft_trainer.DataCollatorForVisionLanguageModeling(processor)
+    return sft_trainer.DataCollatorForVisionLanguageModeling(processor)
+
+
+def main(route: str, checkpoint: str, *names: str) -> None:
+    collate = collator(checkpoint)
     files = {
         "photo": [Path(name).read_bytes() for name in names],
         "screenshot": [encoded(screenshot(Path(name)), "PNG") for name in names],
