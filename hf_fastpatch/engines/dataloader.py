@@ -15,6 +15,7 @@ import torch
 from ..common.wrapping import ORIGINALS, Function
 from ..report.switches import is_off
 from ..scope import current_scope, is_compiling
+from ..sources import kept_memory
 from . import shared_memory
 
 # glibc's numbers for the settings of `mallopt`
@@ -65,6 +66,8 @@ def _keep_heap() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_MAX, 0)
         mallopt(_TRIM_THRESHOLD, _KEPT_HEAP_BYTES)
+        # The heap now reuses freed memory for any size, so our idle buffers would only add to it.
+        kept_memory.POOL_BYTES = 0
 
 
 @cache

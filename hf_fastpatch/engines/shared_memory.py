@@ -31,6 +31,7 @@ from torch.multiprocessing.reductions import (
 from ..sources.kept_memory import SMALLEST_POOLED
 
 POOL_BYTES, POOL_BUFFERS = 2 << 30, 32
+_SPARE_BYTES = 16 << 20  # that a leased buffer may keep unused, beyond a quarter of what is used
 _MARK = "_hf_fastpatch_mark"  # an attribute of each storage that we have leased or received
 
 
@@ -62,7 +63,12 @@ class _Buffer:
         return file
 
     def lease(self, file: BinaryIO, size: int) -> torch.UntypedStorage:
-        self.size = max(self.size, size)
+        assert sys.platform == "linux"
+        # Otherwise every buffer would end up as large as the largest batch.
+        most = (size + size // 4 + _SPARE_BYTES) // mmap.PAGESIZE * mmap.PAGESIZE
+        if self.size > most:
+            self.memory.madvise(mmap.MADV_REMOVE, most)
+        self.size = min(max(self.size, size), most)
         # Only the storage holds `owner`, and every tensor or array on it holds the storage.
         owner, descriptor = np.ndarray(size, np.uint8, self.memory), os.dup(file.fileno())
         weakref.finalize(owner, os.close, descriptor).atexit = False

@@ -5,6 +5,7 @@ Batch n is full of the number n. This file imports no transformers, so that work
 
 import io
 import os
+import platform
 import signal
 import sys
 from multiprocessing import reduction
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from hf_fastpatch.common.equality import identical
 from hf_fastpatch.engines import shared_memory as shared
 from hf_fastpatch.engines.outputs import allocate
+from hf_fastpatch.sources import kept_memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 fork = multiprocessing.get_context("fork") if sys.platform == "linux" else None
@@ -367,3 +369,24 @@ def test_without_the_means_torch_copies(monkeypatch, remove):
     remove(monkeypatch)
     for number, batch in enumerate(list(batches(8))):
         assert holds(batch, number) and not buffer_of(batch)
+
+
+def test_a_buffer_gives_back_what_a_much_smaller_batch_leaves_unused():
+    def taken_by(size):
+        torch.empty(0, dtype=torch.uint8).set_(pool.lease(size)).fill_(1)
+        (buffer,) = pool.buffers
+        assert os.fstat(buffer._descriptor).st_blocks * 512 == buffer.size
+        return buffer.size
+
+    pool = shared._Pool()
+    assert [taken_by(size << 20) >> 20 for size in (40, 32, 8, 40)] == [40, 40, 26, 40]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_a_worker_that_keeps_its_heap_keeps_no_idle_buffers_besides():
+    def collate(number):
+        make(number)
+        return len(kept_memory._idle)
+
+    assert list(batches(3, collate)) == [0, 0, 0]
+    assert collate(0) > 0
