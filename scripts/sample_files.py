@@ -47,6 +47,32 @@ def movie(folder: Path) -> str:
         still = saved(photo(1080, 1920), folder / "still.jpg")
         zoom = "zoompan=z='1+on/1000':d=300:s=1280x720:fps=30"
         encoding = ["-t", "10", "-c:v", "libx264", "-preset", "fast", "-pix_fmt", "yuv420p"]
-        command = ["ffmpeg", "-v", "error", "-i", still, "-vf", zoom, *encoding, str(path)]
-        subprocess.run(command, check=True)
+        _ffmpeg(["-i", still, "-vf", zoom, *encoding], path)
     return str(path)
+
+
+def jpeg(folder: Path, height: int, width: int) -> Path:
+    path = folder / f"{height}x{width}.jpg"
+    if not path.exists():
+        saved(photo(height, width), path)
+    return path
+
+
+def long_movie(folder: Path, encoder: str, seconds: int) -> Path:
+    """480p with grain and a keyframe every ten seconds. One pan is encoded, and then repeated."""
+    pan, path = folder / f"{encoder}-pan.mp4", folder / f"{encoder}-{seconds}.mp4"
+    if not pan.exists():
+        motion = "crop=854:480:x=20*t:y='120+120*cos(t/2)',noise=alls=6:allf=t"
+        source = ["-loop", "1", "-framerate", "25", "-i", str(jpeg(folder, 720, 1080))]
+        encoding = ["-c:v", encoder, "-preset", "fast", "-b:v", "1200k", "-pix_fmt", "yuv420p"]
+        _ffmpeg([*source, "-vf", motion, "-t", "10", *encoding], pan)
+    if not path.exists():
+        _ffmpeg(["-stream_loop", str(seconds // 10 - 1), "-i", str(pan), "-c", "copy"], path)
+    return path
+
+
+def _ffmpeg(arguments: list[str], path: Path) -> None:
+    """The file gets its name once it is whole, so that an interrupted run leaves none to reuse."""
+    unfinished = path.with_stem("unfinished")
+    subprocess.run(["ffmpeg", "-v", "error", "-y", *arguments, str(unfinished)], check=True)
+    unfinished.replace(path)
