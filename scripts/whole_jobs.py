@@ -129,7 +129,7 @@ class Loader(NamedTuple):
         random = np.random.default_rng(0)
         picks = random.integers(len(self.sizes), size=(self.batches, 1))
         picks = (picks + random.integers(4, size=(self.batches, BATCH_SIZE))) % len(self.sizes)
-        paths: Any = [files.jpeg(folder, *self.sizes[pick]) for pick in picks.flat]
+        paths: Any = [files.jpeg(folder, *self.sizes[pick]) for pick in picks.ravel().tolist()]
 
         def fetch(batch: list[Path]) -> tuple[dict[str, Any], int, float]:
             worker: Any = torch.utils.data.get_worker_info()

@@ -31,7 +31,7 @@ from torch.multiprocessing.reductions import (
 from ..sources.kept_memory import SMALLEST_POOLED
 
 POOL_BYTES, POOL_BUFFERS = 2 << 30, 32
-_SPARE_BYTES = 16 << 20  # that a leased buffer may keep unused, beyond a quarter of what is used
+_SPARE_BYTES = 2 << 20  # that a leased buffer may keep unused, beyond a quarter of what is used
 _MARK = "_hf_fastpatch_mark"  # an attribute of each storage that we have leased or received
 
 

@@ -379,7 +379,7 @@ def test_a_buffer_gives_back_what_a_much_smaller_batch_leaves_unused():
         return buffer.size
 
     pool = shared._Pool()
-    assert [taken_by(size << 20) >> 20 for size in (40, 32, 8, 40)] == [40, 40, 26, 40]
+    assert [taken_by(size << 20) >> 20 for size in (40, 32, 8, 40)] == [40, 40, 12, 40]
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
