@@ -161,7 +161,7 @@ PATCHES = (
     *(Patch(PROCESSORS, f"{package}.process", ("current_process()._config",), None, "Switches a spawned worker on", install=_propagate_to_children) for package in ("multiprocessing", "multiprocess")),
     # engines/dataloader.py sets these, when a DataLoader's worker first calls a processor.
     Patch(_WORKER, "multiprocessing.reduction", ("ForkingPickler",), None, "A reducer for torch's storages sends large ones through reused shared memory"),
-    *(Patch(_WORKER, "torch", (name,), None, "Joins our outputs straight into reused shared memory") for name in ("cat", "stack")),
+    *(Patch(_WORKER, "torch", (name,), None, "Joins our outputs straight into reused shared memory") for name in ("cat", "concat", "concatenate", "stack")),
     Patch(_WORKER, "torch", ("UntypedStorage._new_shared",), None, "Gives the default collator reused shared memory"),
     Patch(_WORKER, "glibc", ("mallopt",), None, "Keeps up to 1 GiB of freed heap memory for reuse"),
 )

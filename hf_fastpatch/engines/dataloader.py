@@ -27,13 +27,14 @@ _JOINS = "cat", "concat", "concatenate", "stack"  # the first three are names fo
 class _JoinInPool:
     """`torch.cat` or `torch.stack`, which now joins our outputs straight into a shared buffer.
 
-    It equals the function that it replaces. torch passes that one to a `__torch_function__`, which
-    may compare it with `torch.stack` to choose what to do, as tensordict's does.
+    torch passes the real function to a `__torch_function__`, which may compare it with
+    `torch.stack` to choose what to do, as tensordict's does. So this equals the real one, and
+    gives way to it while such a method runs.
     """
 
-    def __init__(self, join: Function) -> None:
-        update_wrapper(self, join)
-        self._join = join
+    def __init__(self, name: str) -> None:
+        self._name, self._join = name, getattr(torch, name)
+        update_wrapper(self, self._join)
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is self._join
@@ -42,8 +43,16 @@ class _JoinInPool:
         return hash(self._join)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        tensors = args[0] if args and not is_compiling() and "out" not in kwargs else None
-        if isinstance(tensors, (list, tuple)) and tensors and all(map(_is_large_output, tensors)):
+        tensors = args[0] if args else kwargs.get("tensors")
+        if is_compiling() or not isinstance(tensors, (list, tuple)):
+            return self._join(*args, **kwargs)
+        if torch.overrides.has_torch_function(tensors) and getattr(torch, self._name) is self:
+            try:
+                setattr(torch, self._name, self._join)
+                return self._join(*args, **kwargs)
+            finally:
+                setattr(torch, self._name, self)
+        if tensors and "out" not in kwargs and all(map(_is_large_output, tensors)):
             dtype, size = tensors[0].dtype, sum(tensor.nbytes for tensor in tensors)
             is_uniform = all(tensor.dtype == dtype for tensor in tensors)
             if is_uniform and (storage := shared_memory.lease(size)) is not None:
@@ -85,7 +94,7 @@ def _keep_heap() -> None:
 def _patch_worker() -> None:
     shared_memory.register_reducer()
     for name in _JOINS:
-        setattr(torch, name, _JoinInPool(getattr(torch, name)))
+        setattr(torch, name, _JoinInPool(name))
     storage: Any = torch.UntypedStorage
     storage._new_shared = _new_shared_from_pool(storage._new_shared)
     _keep_heap()

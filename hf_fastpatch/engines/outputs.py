@@ -24,7 +24,7 @@ def allocate(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -
     if size < SMALLEST_POOLED or device != CPU:
         return torch.empty(shape, dtype=dtype, device=device)
     if shared_memory.pool.sends_outputs and (storage := shared_memory.lease(size)) is not None:
-        return torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, shape)
+        return torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, shape, (shape[1], 1))
     tensor = torch.from_numpy(kept_array(shape, _SAME_WIDTH[dtype.itemsize]))
     if prepare_worker():
         shared_memory.mark_output(tensor.untyped_storage())

@@ -151,7 +151,7 @@ def _is_leased(storage: torch.UntypedStorage) -> bool:
     return is_marked(storage) and getattr(storage, _MARK).address == storage.data_ptr()
 
 
-def send(storage: torch.UntypedStorage) -> tuple[object, ...]:
+def send(storage: torch.UntypedStorage) -> tuple[Any, ...]:
     """The reducer by which multiprocessing pickles a storage, in place of torch's."""
     if storage.device.type != "cpu" or get_sharing_strategy() != "file_descriptor":
         return reduce_storage(storage)

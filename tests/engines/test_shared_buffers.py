@@ -304,7 +304,7 @@ def test_a_tensor_like_class_still_recognises_the_joining_function():
     class TensorLike:
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
-            return [function in (torch.stack,), function in {torch.stack}, function == torch.cat]
+            return [function is torch.stack, function in {torch.stack}, function == torch.cat]
 
     def collate(_):
         make(0)
