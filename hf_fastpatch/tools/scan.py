@@ -14,6 +14,7 @@ from tqdm import tqdm
 from transformers import ProcessorMixin
 
 from ..attach.switching import enable
+from ..common.threads import cores
 from ..hub.checkpoints import load_full_processor, settings_of
 from ..lengths.counting import ids_of
 from ..lengths.layouts import DatasetLayout, JsonObject
@@ -198,7 +199,7 @@ def scan_datasets(
         chunks_of = partial(_chunks, layout.base)
         if ray_address is None:
             chunks = chain.from_iterable(map(chunks_of, shards))
-            rows = workers.on_this_machine(counter, chunks, processes or workers.cores(), _failed)
+            rows = workers.on_this_machine(counter, chunks, processes or cores(), _failed)
         else:
             rows = workers.on_ray(counter, list(shards), chunks_of, ray_address)
         if done:

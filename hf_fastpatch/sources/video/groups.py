@@ -53,10 +53,10 @@ def wanted_groups(stream: Any, count: int, indices: Sequence[int]) -> list[Group
     require(_KNOWN_SIDE_DATA.issuperset(parameters.coded_side_data or ()), "it is annotated")
     index = stream.scan()
     # The index gives only seconds in public, from which the whole numbers are recovered exactly.
-    exact = np.from_dlpack(index.pts_seconds) / float(parameters.time_base)
+    exact = index.pts_seconds.numpy() / float(parameters.time_base)
     require(len(exact) == count, "it reads differently the second time")
     require(np.all(np.diff(exact) > 0) and np.all(abs(exact) < 2**48), "its times are unusable")
-    times, keys = exact.round().astype(np.int64), np.from_dlpack(index.key_frame_indices)
+    times, keys = exact.round().astype(np.int64), index.key_frame_indices.numpy()
     groups = []
     for number, run in groupby(indices, lambda index: keys.searchsorted(index, "right")):
         members, first = list(run), keys[number - 1] if number else 0

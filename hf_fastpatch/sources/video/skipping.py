@@ -22,12 +22,12 @@ _WAITING_PIXELS = 12 << 20  # for each decoder, in frames that are decoded befor
 _SHORTEST_TO_DIVIDE = 300  # frames, where nothing can be left out
 
 
-class _Task(NamedTuple):
+class _GroupWork(NamedTuple):
     packets: list[Any]
     wanted: list[int]  # times
 
 
-def _decode(parameters: Any, threads: int, task: _Task) -> Iterator[Any]:
+def _decode(parameters: Any, threads: int, task: _GroupWork) -> Iterator[Any]:
     kind = torchcodec_decoders().VideoPacketDecoder
     decoder = kind(parameters, "cpu", num_ffmpeg_threads=threads)
 
@@ -87,7 +87,7 @@ def decode_sparsely(
         # frame that is within that lag.
         reader = GroupReader(demuxer, 2 * ((parameters.video_delay or 0) + (threads or usable) + 2))
         reader.check_seeks(groups)
-        tasks = (_Task(reader.packets_for(group), group.wanted) for group in groups)
+        tasks = (_GroupWork(reader.packets_for(group), group.wanted) for group in groups)
         if decoders > 1:
             decodes = map(partial(_decode, parameters, usable // decoders), tasks)
             frames = _in_parallel(decodes, decoders, waiting)
