@@ -106,11 +106,10 @@ _PLANES = ["CLIP", "ViT", "Siglip", "Bit", "ConvNext", "DINOv3ViT", "Gemma3", "S
 _PLANES += ["RTDetr", "Pixtral", "VideoMAE"]
 _CLASSES = {
     "planes": [*(f"{model}ImageProcessor" for model in _PLANES), "VJEPA2VideoProcessor"],
-    "steps": [f"{m}ImageProcessor" for m in ("SmolVLM", "GotOcr2", "LlavaNext", "Llama4", "Detr")],
+    "steps": [f"{m}ImageProcessor" for m in ("Idefics2", "Ovis2", "Aria", "MaskFormer", "Donut")],
 }
-_TILED = {"GotOcr2ImageProcessor": {"crop_to_patches": True, "size": {"height": 448, "width": 448}}}
 WORKLOADS |= {
-    name: Workload(group, name, _TILED.get(name, {}), pillow(4, 1080, 1920))
+    name: Workload(group, name, {}, pillow(4, 1080, 1920))
     for group, names in _CLASSES.items()
     for name in names
 }

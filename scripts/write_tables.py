@@ -15,12 +15,15 @@ def _titles(families: Iterable[Family]) -> str:
 
 def models_table() -> str:
     patches = [family for family in FAMILIES if not family.planar]
-    planes = _titles(family for family in FAMILIES if family.planar)
+    planes = _titles(family for family in FAMILIES if family.planar and not family.tiled)
+    tiled = [family for family in FAMILIES if family.tiled]
     videos = _titles(family for family in patches if family.is_video)
     rows = [
         ["Patches, from images", _titles(family for family in patches if not family.is_video)],
         ["Patches, from video", videos],
         ["Whole pictures", f"{planes}, and every class that keeps the base's `_preprocess`"],
+        ["Tiles", _titles(family for family in tiled if family.positional != "annotations")],
+        ["Whole pictures, with boxes", _titles(f for f in tiled if f.positional == "annotations")],
     ]
     return table(["Output", "Fused models"], rows)
 

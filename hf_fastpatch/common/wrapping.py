@@ -40,7 +40,10 @@ def is_replaced(value: object, owner: str = "transformers") -> bool:
     """Whether a third party has put its own code in the place of the `owner` package's."""
     function = unpatched(getattr(value, "__func__", value))
     if type(function) is FunctionType:  # the usual case, which a small call meets many times
-        return not function.__globals__.get("__name__", "").startswith((owner, "hf_fastpatch."))
+        home = function.__globals__.get("__name__", "")
+        if home.startswith("torch._dynamo") and getattr(function, "_torchdynamo_disable", False):
+            return is_replaced(vars(function)["__wrapped__"], owner)  # only a decorator
+        return not home.startswith((owner, "hf_fastpatch."))
     return is_routine(value) and not home_of(function).startswith((owner, "hf_fastpatch."))
 
 

@@ -172,7 +172,9 @@ class Checkpoint:
         self, settings: dict[str, Any], min_pixels: int | None, max_pixels: int | None
     ) -> dict[str, Any]:
         fewest, most = pixel_budget(settings)
-        if fewest is None or most is None:
+        family = family_named(settings.get("image_processor_type") or "")
+        # DETR has settings of the same names, which are the lengths of sides.
+        if fewest is None or most is None or (family and family.planar):
             raise ValueError(
                 f"{self.name} does not size its images by a pixel budget; leave out min and max "
                 "pixels, and change the settings in its config"

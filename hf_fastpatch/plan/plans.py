@@ -73,6 +73,9 @@ class Layout(NamedTuple):
         return 3 * self.temporal * self.patch**2
 
 
+PLANES = Layout(1, 1, 1, planar=True)
+
+
 class Window(NamedTuple):
     """The rectangle that a crop keeps."""
 
@@ -140,6 +143,7 @@ class Plan:
     output_dtype: torch.dtype
     device: torch.device
     cpu_exact: bool = False  # on any device, the output must have the bits that the CPU gives
+    is_read_next: bool = False  # the output is another plan's input, so it should stay in the cache
 
     @property
     def input_dtype(self) -> torch.dtype:

@@ -49,7 +49,8 @@ def row_of(cls: type) -> tuple[Family, str] | None:
     if (family := family_of(cls)) is None:
         return None
     row = family, "pillow" if uses_pillow(cls) else "torch"
-    return row if class_of(*row) is cls else None
+    fits = family.has_pillow_twin or row[1] == "torch"
+    return row if fits and class_of(*row) is cls else None
 
 
 def backend_of(upstream: type) -> Any:

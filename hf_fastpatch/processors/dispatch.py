@@ -123,7 +123,9 @@ def _is_dispatched(processor: SubProcessor) -> bool:
 def _open_inputs(call: Call, inputs: object) -> bool:
     """Fills in `call.inputs`. False for a batch in which no sample has an image."""
     forced()  # here, so that a mistake in the environment is not taken for a reason to fall back
-    others = *call.args, call.kwargs.get("videos"), call.kwargs.get("image_like_kwargs")
+    # The dry run takes the first of a row's positional arguments as it is. Masks need real pixels.
+    others = list(call.args[bool(call.state.family.positional) :])
+    others += map(call.kwargs.get, ("videos", "image_like_kwargs", "annotations"))
     if any(other is not None for other in others):
         raise Unsupported("the call has maps, annotations or positional settings")
     if call.state.overrides_loading:  # that code expects the inputs as the user gave them

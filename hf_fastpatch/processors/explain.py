@@ -53,12 +53,12 @@ class Readiness(Row):
 def _records_of(job: Job) -> list[InputRecord]:
     choice, (depth, side), layout = job.choice, job.settings.token_shape, job.plan.layout
     records = []
-    for clip in job.plan.clips:
+    for clip in job.inputs or job.plan.clips:
         time, height, width = grid = clip.grid(layout)
         tokens = -(-time // depth) * height * width // side**2
         how = choice.name, choice.isa, choice.reason
         record = InputRecord(clip.size, clip.geometry.resized, grid, tokens, *how)
-        records.append(replace(record, grid=None, tokens=None) if layout.planar else record)
+        records.append(replace(record, grid=None, tokens=None) if job.inputs else record)
     return records
 
 
@@ -138,7 +138,7 @@ def _readiness(part: SubProcessor, kwargs: Keywords) -> Readiness:
     if not (state := state_of(type(part))):
         return Readiness(name, True, "steps", None, NOT_FUSED)
     layout = layout_of(state.family, part, kwargs)
-    side = _ORDINARY_SIDE if layout.planar else 2 * layout.block * 3
+    side = _ORDINARY_SIDE if state.family.planar else 2 * layout.block * 3
     frames = np.zeros((4, side, side, 3), np.uint8)
     kwargs = {**kwargs, "input_data_format": "channels_last"}
     if state.family.is_video:

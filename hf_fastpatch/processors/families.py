@@ -2,7 +2,9 @@
 
 from functools import cache
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
+
+LOCAL_VALUES_KEY = "pixel_values_local"  # DeepSeek-OCR returns its tiles apart from the thumbnails
 
 
 class Family(NamedTuple):
@@ -18,7 +20,11 @@ class Family(NamedTuple):
     token_side: str | None = "merge_size"  # patches along each side of a token
     token_depth: str | None = None  # temporal patches in a token
     probe_scale: int = 1  # enlarges the conformance probes where the smallest budget is large
-    planar: bool = False  # it cuts no patches: it resizes once, crops or pads, and normalises
+    planar: bool = False  # it returns whole pictures or tiles, and so has no grid of patches
+    tiled: bool = False  # it makes several pictures of an image, or a mask of every pixel
+    # What its `preprocess` passes on by position: each sample's count of images, or box labels.
+    positional: Literal["counts", "annotations"] | None = None
+    has_pillow_twin: bool = True  # the Pillow-based class of the same name fits this row too
 
     @property
     def is_video(self) -> bool:
@@ -51,6 +57,10 @@ def _like(layout: Family, model: str, name: str, title: str) -> Family:
 
 def _planar(model: str, name: str, title: str) -> Family:
     return Family(model, name, title, (), None, None, token_side=None, planar=True)
+
+
+def _tiled(model: str, name: str, title: str, **fields: Any) -> Family:
+    return _planar(model, f"{name}ImageProcessor", title)._replace(tiled=True, **fields)
 
 
 QWEN_IMAGES = Family("qwen2_vl", "Qwen2VLImageProcessor", "Qwen-VL (every version)")
@@ -96,11 +106,38 @@ FAMILIES = (
     _planar("dinov3_vit", "DINOv3ViTImageProcessor", "DINOv3"),
     _planar("gemma3", "Gemma3ImageProcessor", "Gemma 3"),
     _planar("pixtral", "PixtralImageProcessor", "Pixtral, Mistral 3"),
-    _planar("rt_detr", "RTDetrImageProcessor", "RT-DETR"),
     _planar("sam2", "Sam2ImageProcessor", "SAM 2"),
     _planar("sam2_video", "Sam2VideoVideoProcessor", "SAM 2"),
     _planar("sam3", "Sam3ImageProcessor", "SAM 3"),
     _planar("videomae", "VideoMAEImageProcessor", "VideoMAE"),
+    _planar("beit", "BeitImageProcessor", "BEiT"),
+    _planar("dpt", "DPTImageProcessor", "DPT"),
+    _planar("llava", "LlavaImageProcessor", "LLaVA"),
+    _planar("mobilenet_v2", "MobileNetV2ImageProcessor", "MobileNetV2"),
+    _planar("poolformer", "PoolFormerImageProcessor", "PoolFormer"),
+    _planar("segformer", "SegformerImageProcessor", "SegFormer"),
+    _planar("textnet", "TextNetImageProcessor", "TextNet"),
+    _tiled("deepseek_ocr2", "DeepseekOcr2", "DeepSeek-OCR 2", has_pillow_twin=False),
+    _tiled("got_ocr2", "GotOcr2", "InternVL, GOT-OCR 2"),
+    _tiled("idefics3", "Idefics3", "Idefics3"),
+    _tiled("lfm2_vl", "Lfm2Vl", "LFM2-VL", patch=("encoder_patch_size",), channels_last=True),
+    _tiled("llama4", "Llama4", "Llama 4"),
+    _tiled("llava_next", "LlavaNext", "LLaVA-NeXT", has_pillow_twin=False),
+    _tiled(
+        "llava_onevision",
+        "LlavaOnevision",
+        "LLaVA-OneVision",
+        positional="counts",
+        has_pillow_twin=False,
+    ),
+    _tiled("mllama", "Mllama", "Llama 3.2 Vision", has_pillow_twin=False),
+    _tiled("smolvlm", "SmolVLM", "SmolVLM"),
+    _tiled("conditional_detr", "ConditionalDetr", "Conditional DETR", positional="annotations"),
+    _tiled("deformable_detr", "DeformableDetr", "Deformable DETR", positional="annotations"),
+    _tiled("detr", "Detr", "DETR", positional="annotations"),
+    _tiled("grounding_dino", "GroundingDino", "Grounding DINO", positional="annotations"),
+    _tiled("rt_detr", "RTDetr", "RT-DETR", positional="annotations"),
+    _tiled("yolos", "Yolos", "YOLOS", positional="annotations"),
 )
 _BY_NAME = {family.name: family for family in FAMILIES}
 _BASE_STEPS = ("_preprocess", "_preprocess_image_like_inputs", "_prepare_input_videos")

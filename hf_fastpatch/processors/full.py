@@ -60,10 +60,11 @@ def prepare_inputs_layout(
     kwargs = {name: listed(value) for name, value in kwargs.items()}
     if kwargs.get("images") is not None and _gets_calls_directly(image_processor):
         kwargs["images"] = images.opened(image_processor, kwargs["images"])
-    pictures, text, clips, *rest = original(processor, **kwargs)
-    if clips is not None and _gets_calls_directly(video_processor):
-        clips = videos.VideoBatch(videos.batch_videos(video_processor, clips))
-    return pictures, text, clips, *rest
+    inputs = original(processor, **kwargs)  # images, text and, for most classes, videos and audio
+    if len(inputs) > 2 and inputs[2] is not None and _gets_calls_directly(video_processor):
+        clips = videos.VideoBatch(videos.batch_videos(video_processor, inputs[2]))
+        return *inputs[:2], clips, *inputs[3:]
+    return inputs
 
 
 def _has_media(value: object) -> bool:

@@ -12,6 +12,7 @@ from ..common.wrapping import Function
 from ..plan.pictures import Array
 from ..scope import current_scope
 from ..sources.pillow_memory import blocks_of
+from .families import LOCAL_VALUES_KEY
 
 _OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -152,6 +153,10 @@ def _converted(options: Options, values: Any, device: Any = None) -> Any:
 def apply_options(options: Options, result: Any, device: torch.device | str | None = None) -> Any:
     """A result of upstream's own code, with its pixel values as the options ask for them."""
     if device is not None or options.output_dtype is not None or options.out is not None:
+        # `out` can take only one tensor, so DeepSeek-OCR's tiles are converted by themselves.
+        if LOCAL_VALUES_KEY in result:
+            tiles = result[LOCAL_VALUES_KEY]
+            result[LOCAL_VALUES_KEY] = _converted(options._replace(out=None), tiles, device)
         for key in ("pixel_values", "pixel_values_videos"):
             if key in result:
                 result[key] = _converted(options, result[key], device)

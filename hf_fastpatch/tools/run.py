@@ -16,6 +16,7 @@ from ..common.caching import Cache
 from ..common.equality import identical
 from ..common.threads import parallel_map
 from ..hub.checkpoints import Checkpoint, MediaProcessor, differing_settings, settings_of
+from ..processors.families import LOCAL_VALUES_KEY
 from ..processors.fused.settings import layout_of
 from ..report.switches import is_strict
 from ..sources.search import FoundFile, with_ending
@@ -147,6 +148,8 @@ class ResultWriter:
         tensors = {key: torch.as_tensor(value).contiguous() for key, value in result.items()}
         if tables and tensors[results.values_key(tensors)].dtype != torch.uint8:
             raise ValueError("it does not decode to 8 bits; choose another --dtype")
+        if tables and LOCAL_VALUES_KEY in tensors:
+            raise ValueError("its tiles cannot be had back from uint8; choose another --dtype")
         return tensors | tables, metadata
 
     def _write_one(self, file: FoundFile, scratch: Path) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import Detr, Fast, Video3, assert_same, noise, ours, picture, upstream
+from support import Fast, Unfused, Video3, assert_same, noise, ours, picture, upstream
 from transformers import AutoProcessor
 
 from hf_fastpatch import disable, enable
@@ -55,13 +55,13 @@ def report(capsys):
 @pytest.fixture
 def routes(checkpoints):
     full, large = AutoProcessor.from_pretrained(checkpoints["qwen3_vl"]), picture(450, 460)
-    utils, detr = pytest.importorskip("qwen_vl_utils"), Detr(size={"height": 99, "width": 99})
+    utils, unfused = pytest.importorskip("qwen_vl_utils"), Unfused(size={"height": 99, "width": 99})
     frames = [picture(64, 96)] * 2
     return {
         "Qwen3VLProcessor": lambda: full.apply_chat_template(chat(large), **CHAT),
         Fast.__name__: lambda: upstream()(large, **PT),
         Video3.__name__: lambda: upstream(Video3)(noise(4, 64, 96, 3)),
-        Detr.__name__: lambda: detr(large, **PT),
+        Unfused.__name__: lambda: unfused(large, **PT),
         "qwen_vl_utils.process_vision_info": lambda: utils.process_vision_info(chat(large)),
         "qwen_vl_utils.fetch_video": lambda: utils.fetch_video({"video": frames}),
         "Image.resize": lambda: large.resize((99, 99)),

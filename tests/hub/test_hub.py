@@ -217,7 +217,7 @@ def test_refusals_leave_everything_as_it_was(source, tmp_path):
     config = json.loads(before["preprocessor_config.json"])
     for changes, message in [
         ({"auto_map": {"AutoImageProcessor": "mine.Mine"}}, "remote code of its own"),
-        ({"image_processor_type": "DetrImageProcessor"}, "does not support"),
+        ({"image_processor_type": "MaskFormerImageProcessor"}, "does not support"),
         ({"max_pixels": "20000"}, "'20000'"),
     ]:
         (source / "preprocessor_config.json").write_text(json.dumps(config | changes))

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
-    Detr,
     Fast,
     Pil,
+    Unfused,
     Video2,
     Video3,
     assert_same,
@@ -206,7 +206,7 @@ def test_the_advice_of_explain_works():
         assert explain(mine)[0].engine == "native"
     assert "swap_in" in explain(upstream())[0].reason
     assert explain(swap_in(upstream()))[0].engine == "native"
-    other = Detr()
+    other = Unfused()
     assert "swap_in" not in explain(other)[0].reason and "enable()" in explain(other)[0].reason
     with enable():
         assert explain(other)[0].engine == explain(other, picture(600, 900))[0].engine == "steps"
@@ -214,8 +214,8 @@ def test_the_advice_of_explain_works():
 
 def test_a_class_that_is_left_to_upstream_is_counted():
     with attach_in_place():
-        (record,) = counted(lambda: Detr(do_resize=False)([picture()] * 2))[1]
-    assert record == (Detr.__name__, "upstream", "this class is not a fused one")
+        (record,) = counted(lambda: Unfused(do_resize=False)([picture()] * 2))[1]
+    assert record == (Unfused.__name__, "upstream", "this class is not a fused one")
 
 
 @public

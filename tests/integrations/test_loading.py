@@ -153,8 +153,8 @@ def test_swap_in_keeps_the_arithmetic(checkpoint, use_fast):
 
 
 def test_swap_in_refuses_and_changes_nothing(checkpoints):
-    with pytest.raises(TypeError, match="does not support Detr"):
-        swap_in(transformers.DetrImageProcessor())
+    with pytest.raises(TypeError, match="does not support MaskFormer"):
+        swap_in(transformers.MaskFormerImageProcessor())
 
     class Custom(Video3._upstream):
         pass

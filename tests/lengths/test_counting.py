@@ -146,10 +146,21 @@ def test_the_other_families(checkpoints):
         assert count_tokens(processor, [chat(("image", picture(301, 500)))]) == expected, model
 
 
-def test_a_model_that_is_not_fused_takes_the_slow_way(checkpoints):
+@pytest.mark.skipif(TRANSFORMERS < (5, 27), reason="older versions lack many of the families")
+@pytest.mark.parametrize("model", ["idefics3", "llava_onevision", "mllama"])
+def test_a_model_that_cuts_tiles_decodes_no_file(checkpoints, model, tmp_path, monkeypatch):
+    processor, expected = full_processor(model, checkpoints["qwen3_vl"])
+    picture(301, 500).save(path := tmp_path / "a.jpg")
+    count_tokens(processor, [chat(("image", picture(40, 50)))])
+    monkeypatch.setattr(FileImage, "decode", lambda *_, **__: pytest.fail("it was decoded"))
+    assert count_tokens(processor, [chat(("image", str(path)))]) == expected
+
+
+@pytest.mark.parametrize("size", [224, 336])  # with 224 it resizes its tiles, and is not fused
+def test_a_model_that_cuts_tiles(checkpoints, size):
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoints["qwen3_vl"])
     processor = transformers.LlavaNextProcessor(
-        transformers.LlavaNextImageProcessor(),
+        transformers.LlavaNextImageProcessor(size={"shortest_edge": size}, crop_size=size),
         tokenizer,
         14,
         "default",

@@ -192,7 +192,7 @@ def test_loading_swapping_and_unpatchifying(cls, tmp_path):
 
 
 def test_a_class_that_needs_code_of_its_own_stays_upstreams(tmp_path):
-    transformers.DetrImageProcessor().save_pretrained(tmp_path)
+    transformers.MaskFormerImageProcessor().save_pretrained(tmp_path)
     with enable():
         loaded = transformers.AutoImageProcessor.from_pretrained(tmp_path)
     assert type(loaded).__module__.startswith("transformers.")

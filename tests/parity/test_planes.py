@@ -18,7 +18,6 @@ from support import (
     LAYOUTS,
     TRANSFORMERS,
     VALUE_OPTIONS,
-    assert_engine,
     counted,
     noise,
     on_white,
@@ -28,6 +27,7 @@ from support import (
     seeds,
     write_mp4,
 )
+from support.planes import assert_parity, named, outcome
 
 from hf_fastpatch import enable, explain, export, swap_in
 from hf_fastpatch.attach.switching import attach_in_place
@@ -40,46 +40,15 @@ from hf_fastpatch.processors.families import FAMILIES, family_named
 pytestmark = pytest.mark.skipif(not INTEGER_BILINEAR, reason="most of them resize with bilinear")
 FOUND = [f"{model}ImageProcessor" for model in ("CLIP", "ViT", "Bit", "Idefics", "Levit", "PI0")]
 FOUND += [f"{model}VideoProcessor" for model in ("VJEPA2", "VideoMAE", "Vivit")]
-ROWS = [*filter(None, map(family_named, FOUND)), *(family for family in FAMILIES if family.planar)]
+ROWS = [
+    *filter(None, map(family_named, FOUND)),
+    *(family for family in FAMILIES if family.planar and not family.tiled),
+]
+ROWS.append(family_named("RTDetrImageProcessor"))
 CLASSES = [
     c for row in ROWS for library in ("torch", "pillow") if (c := compat.class_of(row, library))
 ]
 every_class = pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: cls.__name__)
-
-
-def named(model, kind="Image"):
-    family = family_named(f"{model}{kind}Processor")
-    return (family and compat.class_of(family)) or pytest.skip("this version lacks the class")
-
-
-def outcome(processor, inputs, **kwargs):
-    try:
-        return processor(inputs, **kwargs)
-    except Exception as error:
-        return error
-
-
-def strides_of(value):
-    """The order of the axes in memory, which a convolution's last bits follow."""
-    if isinstance(value, (np.ndarray, torch.Tensor)) and value.dtype != object:
-        tensor = torch.as_tensor(value)
-        return sorted((a for a in range(tensor.ndim) if tensor.shape[a] > 1), key=tensor.stride)
-    items = value.values() if hasattr(value, "keys") else value
-    return [strides_of(item) for item in items] if hasattr(value, "__len__") else None
-
-
-def assert_parity(cls, inputs, engine="native", clean=None, config=None, **kwargs):
-    expected = outcome(cls(**config or {}), inputs if clean is None else clean, **kwargs)
-    ours = ours_for(cls)(**config or {})
-    actual = outcome(ours, inputs, **kwargs)
-    if isinstance(expected, Exception):
-        assert isinstance(actual, type(expected)), (actual, expected)
-        return expected
-    assert identical(actual, expected)
-    assert strides_of(actual) == strides_of(expected)
-    if engine:
-        assert_engine(ours, inputs, engine, **kwargs)
-    return actual
 
 
 def sample(cls):
@@ -89,7 +58,9 @@ def sample(cls):
 
 def test_classes_are_found_by_their_steps():
     assert family_named("CLIPImageProcessorFast").planar and family_named("SiglipImageProcessor")
-    assert not any(map(family_named, ("DetrImageProcessor", "VivitImageProcessor", "BertModel")))
+    assert not any(
+        map(family_named, ("MaskFormerImageProcessor", "VivitImageProcessor", "BertModel"))
+    )
 
 
 sides = st.integers(20, 260)

@@ -190,7 +190,7 @@ def test_frames_that_are_sampled_already():
     assert_parity([frames], cls=Video3, video_metadata=metadata, do_sample_frames=False)
 
 
-@pytest.mark.parametrize("model", ["ViT", "Detr"])
+@pytest.mark.parametrize("model", ["ViT", "MaskFormer"])
 def test_images_that_are_not_converted_name_the_setting(model):
     processor = stock_class(model)()
     expected = processor(picture().convert("P"))
@@ -227,11 +227,11 @@ def test_a_column_of_a_dataset_is_a_batch(checkpoints):
     images, text = [picture(), GOOD], ["<|image_pad|>"] * 2
     rows = pytest.importorskip("datasets").Dataset.from_dict({"image": images, "text": text})
     full = transformers.AutoProcessor.from_pretrained(checkpoints["qwen2_vl"])
-    expected = full(text=text, images=images), stock_class("Detr")()(images)
+    expected = full(text=text, images=images), stock_class("MaskFormer")()(images)
     assert_parity(rows["image"], clean=images)
     enable()
     assert_same(full(text=rows["text"], images=rows["image"]), expected[0])
-    assert_same(stock_class("Detr")()(rows["image"]), expected[1])
+    assert_same(stock_class("MaskFormer")()(rows["image"]), expected[1])
 
 
 def test_enable_names_the_version_of_transformers_that_it_needs(monkeypatch):

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 from support import (
     TRANSFORMERS,
-    Detr,
     Fast,
     Pil,
+    Unfused,
     Video3,
     assert_engine,
     assert_same,
@@ -166,7 +166,7 @@ def test_a_numpy_integer_for_resample(number):
 def routes(checkpoint, folder):
     """Each is a call of one input, and how to make that input."""
     full, small = AutoProcessor.from_pretrained(checkpoint), {"height": 16, "width": 16}
-    vit, detr, qwen = stock_class("ViT")(size=small), Detr(size=small), upstream()
+    vit, unfused, qwen = stock_class("ViT")(size=small), Unfused(size=small), upstream()
     picture(300, 400).save(file := folder / "photo.jpg")
 
     def frames():
@@ -179,7 +179,7 @@ def routes(checkpoint, folder):
         "transparency": (qwen, lambda: picture().convert("LA")),
         "a file": (lambda _: qwen(str(file), **PT), picture),
         "declined": (lambda image: qwen([image, noise(3, 40, 40) / 1], **PT), picture),
-        "steps": (lambda image: detr(image, **PT), lambda: picture(450, 450)),
+        "steps": (lambda image: unfused(image, **PT), lambda: picture(450, 450)),
         "video": (lambda video: upstream(Video3)(video, do_sample_frames=False), frames),
         "text": (lambda image: full(text=[IMAGE], images=[image], **PT), picture),
     }

@@ -55,7 +55,7 @@ def class_of(model):
     return getattr(transformers, f"{model}ImageProcessor{'Fast' * IS_OLD}")
 
 
-Tiling = class_of("LlavaNext")
+Tiling = class_of("Ovis2")
 
 
 @pytest.fixture(autouse=True)
@@ -374,7 +374,13 @@ def test_segmentation_maps_are_upstreams():
 def test_annotations_are_upstreams():
     box = {"bbox": [10, 20, 200, 100], "category_id": 3, "area": 20000, "iscrowd": 0}
     annotations = {"image_id": 1, "annotations": [box]}
-    call = partial(class_of("Detr")(), picture(*SIZE), annotations=annotations, return_tensors="pt")
+    call = partial(
+        class_of("Detr")(),
+        picture(*SIZE),
+        annotations=annotations,
+        return_tensors="pt",
+        masks_path=".",
+    )
     expected = call()
     with hf_fastpatch.enable():
         actual, [(_, engine, _)] = counted(call)

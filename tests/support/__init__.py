@@ -34,7 +34,7 @@ def stock_class(model):
     return getattr(transformers, f"{model}ImageProcessor" + "Fast" * (TRANSFORMERS < (5, 4)))
 
 
-Detr = stock_class("Detr")  # not fused
+Unfused = stock_class("MaskFormer")
 VIDEO_CONFIGS = {Video2: PRESETS["qwen2-vl"].video, Video3: PRESETS["qwen3-vl"].video}
 # Where torchvision takes bytes through floats, the kernel leaves bilinear to it (test_selfcheck).
 INTEGER_BILINEAR = _do_native_uint8_resize_on_cpu(InterpolationMode.BILINEAR)

@@ -77,7 +77,8 @@ class NativeEngine:
 
     def write(self, plan: Plan, out: torch.Tensor) -> None:
         layout, ops, floats = plan.layout, plan.ops, plan.input_dtype == torch.float32
-        element, streaming = ELEMENTS[out.dtype], out.nbytes >= _STREAMING_BYTES
+        element = ELEMENTS[out.dtype]
+        streaming = out.nbytes >= _STREAMING_BYTES and not plan.is_read_next
         values, rows = kernel_values(ops, plan.input_dtype, out.dtype), tensor_view(out)
 
         def load(slab: Slab) -> list[Picture]:

@@ -21,6 +21,7 @@ from .. import compat
 from ..call import Call, Keywords, SubProcessor, Unsupported
 from ..inputs import images, videos
 from ..options import INSTANCE_OPTIONS, Options, leaves
+from .dry_run import plain_args
 from .job import InputKind
 from .planning import plan_call
 from .settings import Settings, layout_of, resolve_settings, token_of
@@ -31,7 +32,10 @@ _SMALL_BUDGETS = {"max_soft_tokens": 70, "min_image_tokens": 4, "max_image_token
 _SMALL_BUDGETS |= {"max_patches": 48, "max_num_patches": 16}
 _IGNORED_IN_KEY = {*_NOT_PROBED, *_SMALL_BUDGETS, *INSTANCE_OPTIONS}
 _IGNORED_IN_KEY |= {"min_pixels", "max_pixels", "rescale_factor"}
-_SIZES = ("size", "crop_size", "pad_size")  # which only the probes of planes keep
+# Each gives several tiles both ways and leaves a margin, in any family's usual settings.
+_TILED_SIZES = [(790, 1310), (1210, 670)]
+# Only the probes of planes keep these.
+_SIZES = ("size", "crop_size", "pad_size", "max_image_size", "image_grid_pinpoints")
 
 
 def _small_budgets(processor: SubProcessor, side: int) -> Keywords:
@@ -56,7 +60,8 @@ def _probe_inputs(call: Call, sizes: list[Size], temporal: int, floats: bool) ->
     if is_video:
         return [arrays[0] if floats else pillow, arrays[1]]
     opaque = floats or not call.setting("do_convert_rgb")
-    return [pillow[0], arrays[1][0], *([] if opaque else [Image.fromarray(small[0])])]
+    translucent = small[0, :200, :330] if call.state.family.tiled else small[0]
+    return [pillow[0], arrays[1][0], *([] if opaque else [Image.fromarray(translucent)])]
 
 
 def _backwards(metadata: Any, **kwargs: Any) -> Any:
@@ -74,6 +79,8 @@ def _for_patches(call: Call) -> tuple[list[Size], Keywords]:
 
 def _for_planes(call: Call) -> tuple[list[Size], Keywords]:
     """Without a resize, a probe has to hold the crop."""
+    if call.state.family.tiled and call.state.family.positional != "annotations":
+        return _TILED_SIZES, {}
     crop = call.setting("crop_size") if not call.setting("do_resize") else None
     side = crop if isinstance(crop, int) else max(crop["height"], crop["width"]) if crop else 0
     sizes, size = [(side + 45, side + 70), (side + 83, side + 52)], call.processor.size or {}
@@ -111,14 +118,18 @@ def _small_call(call: Call, budgets: Keywords) -> Call:
     return replace(call, processor=copy, kwargs=kwargs, options=Options(), plans_only=False)
 
 
-def _compare(call: Call, kind: InputKind) -> set[bool]:
-    """The `_channel_orders` of upstream's results. Empty if our result differs from upstream's."""
+def _compare(call: Call, kind: InputKind) -> set[bool] | str:
+    """The `_channel_orders` of upstream's results. Empty if our result differs from upstream's.
+
+    A string says why there was nothing to compare.
+    """
     family = call.state.family
     temporal = layout_of(family, call.processor, call.kwargs).temporal
     sizes, budgets = (_for_planes if family.planar else _for_patches)(call)
     call = _small_call(call, budgets)
 
     def by_upstream(inputs: list[Any]) -> Any:
+        call.args = plain_args(call, len(inputs))
         return call.original(call.processor, inputs, *call.args, **call.kwargs)
 
     try:
@@ -126,7 +137,13 @@ def _compare(call: Call, kind: InputKind) -> set[bool]:
     except (RuntimeError, ValueError):  # it stacks its pictures, and does not pad them
         theirs = by_upstream(inputs := _probe_inputs(call, sizes[:1] * 2, temporal, kind.floats))
     call.inputs = (videos if family.is_video else images).open_inputs(call, inputs)
-    if not identical(plan_call(call, resolve_settings(call)).run(), theirs):
+    try:
+        job = plan_call(call, resolve_settings(call))
+    except Unsupported as error:
+        if not family.tiled:
+            raise
+        return error.reason  # with these settings only some sizes fit, which is no fault
+    if not identical(job.run(), theirs):
         return set()
     if not family.planar:
         return {False}
@@ -154,12 +171,14 @@ def _kind_of_call(call: Call) -> tuple[Any, ...]:
 def check_conformance(call: Call, kind: InputKind, settings: Settings | None = None) -> bool:
     """Raises `Unsupported` if the check fails. Returns whether channels are interleaved."""
 
-    def check() -> set[bool] | None:
+    def check() -> set[bool] | str | None:
         return probe((_kind_of_call(call), kind), partial(_compare, call, kind))
 
     if not (orders := settings.derived.get(kind, check) if settings else check()):
         reason = "our result for a small probe differs from that of this transformers"
         raise Unsupported(reason, should_warn=True)
+    if isinstance(orders, str):
+        raise Unsupported(orders)
     if len(orders) > 1:
         raise Unsupported("upstream's strides depend on the images' sizes")
     return True in orders

@@ -1,7 +1,8 @@
 """The dry run: upstream's own code, on blank pictures that have no channels and so no values.
 
 It costs next to nothing. Its result gives the output's shape and every other output, and its trace
-gives the sizes, so that we need not restate upstream's rules.
+gives the sizes, so that we need not restate upstream's rules. A class that cuts tiles gets
+placeholders instead, which also show where each tile goes.
 """
 
 import sys
@@ -10,7 +11,7 @@ from contextlib import nullcontext
 from functools import lru_cache, partial, partialmethod
 from itertools import filterfalse
 from types import FunctionType
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,47 +20,49 @@ from torchvision.transforms.v2.functional import center_crop
 from ...common.wrapping import Function, Overlay, copy_of, rebound, unpatched
 from ...plan.pictures import Array, Size
 from ...plan.plans import CPU
-from ...scope import current_scope, run_in_scope
+from ...scope import run_in_scope
 from .. import compat
 from ..call import Call, Keywords, SubProcessor, Unsupported
 from ..class_state import ClassState
 from ..families import is_of_a_model
+from .placeholders import (
+    INPUT,
+    KeepingPlaceholders,
+    Operation,
+    latest_mark,
+    normalised,
+    placeholder,
+    traced,
+)
 from .settings import Settings
 
 _LOADING = ("fetch_images", "process_image", "_process_image", "convert_to_rgb")
 
 
-class Operation(NamedTuple):
-    """One entry of a trace: something that upstream's code has done to a picture."""
-
-    name: Literal["resize", "crop", "rescale", "normalize"]
-    before: Size
-    after: Size
-    detail: Any = None  # a resize's filter, or a crop's top left corner
-
-
-def blank(settings: Settings, size: Size, *leading: int, device: torch.device = CPU) -> Array:
-    if settings.ops.library == "pillow":
+def blank(
+    call: Call, settings: Settings, size: Size, *leading: int, device: torch.device = CPU
+) -> Array:
+    is_tensor = settings.ops.library == "torch"
+    if call.state.family.tiled:
+        return placeholder((*leading, 3, *size), INPUT, is_tensor)
+    if not is_tensor:
         return np.empty((*leading, 0, *size), np.uint8)
     return torch.empty((*leading, 0, *size), dtype=torch.uint8, device=device)
 
 
-def _traced(name: Any, image: Array, after: Size, detail: object = None) -> Array:
-    """Adds an operation to the trace, and returns a blank of the size that it gives."""
-    trace = current_scope().trace
-    assert trace is not None
-    trace.append(Operation(name, (image.shape[-2], image.shape[-1]), after, detail))
-    shape = (*image.shape[:-3], 0, *after)
-    return image.new_empty(shape) if isinstance(image, torch.Tensor) else np.empty(shape, np.uint8)
+def plain_args(call: Call, count: int) -> tuple[object, ...]:
+    """The positional arguments that the class passes on for `count` images and nothing else."""
+    if call.state.family.positional == "counts":
+        return ([1] * count,) * len(call.args)
+    return (None,) * len(call.args)
 
 
 def _resize(image: Array, size: Any, resample: object = None, **kwargs: object) -> Array:
     if not kwargs.get("antialias", True) or kwargs.get("reducing_gap"):
         raise Unsupported("it resizes without full antialiasing")
     height, width = (size.height, size.width) if hasattr(size, "height") else size
-    return _traced(
-        "resize", image, (int(height), int(width)), kwargs.get("interpolation", resample)
-    )
+    filter = kwargs.get("interpolation", resample)
+    return traced("resize", image, (int(height), int(width)), filter)
 
 
 def _crop(crop: Function, /, image: Array, *args: object, **kwargs: object) -> Array:
@@ -70,7 +73,9 @@ def _crop(crop: Function, /, image: Array, *args: object, **kwargs: object) -> A
     offset = (kept.data_ptr() if is_tensor else kept.ctypes.data) - plane.ctypes.data
     if not 0 <= offset < plane.size or 0 in kept.shape:
         raise Unsupported("the crop is larger than the picture")
-    return _traced("crop", image, tuple(kept.shape[1:]), divmod(offset, plane.shape[2]))
+    if kept.shape == plane.shape:
+        return image
+    return traced("crop", image, tuple(kept.shape[1:]), divmod(offset, plane.shape[2]))
 
 
 def _crop_method(self: SubProcessor, crop: Function, /, *args: Any, **kwargs: Any) -> Array:
@@ -79,17 +84,17 @@ def _crop_method(self: SubProcessor, crop: Function, /, *args: Any, **kwargs: An
 
 def _scale(name: str, /, *args: Array, **kwargs: Any) -> Array:
     image = args[0] if args else kwargs["image" if "image" in kwargs else "images"]
-    return _traced(name, image, (image.shape[-2], image.shape[-1]))
+    image = traced(name, image)
+    return normalised(image) if image.shape[-3] else image
 
 
 def _with_channels(
     self: SubProcessor, resize: Function, /, image: Array, *args: object, **kwargs: object
 ) -> Array:
     """A model's own `resize` may look for the channels, so it gets three that take no memory."""
-    shape = (*image.shape[:-3], 3, *image.shape[-2:])
-    if isinstance(image, torch.Tensor):
-        return resize(self, image.new_empty(()).expand(shape), *args, **kwargs)
-    return resize(self, np.broadcast_to(np.uint8(0), shape), *args, **kwargs)
+    shape, is_tensor = (*image.shape[:-3], 3, *image.shape[-2:]), isinstance(image, torch.Tensor)
+    resized = resize(self, placeholder(shape, latest_mark(), is_tensor), *args, **kwargs)
+    return resized[..., :0, :, :] if is_tensor else np.empty(resized[..., :0, :, :].shape, np.uint8)
 
 
 class _PaddingWithoutValues(torch.overrides.TorchFunctionMode):
@@ -140,12 +145,14 @@ def _tracing_class(cls: type, state: ClassState) -> type:
     for name in ("rescale", "normalize", "rescale_and_normalize"):
         methods[name] = staticmethod(partial(_scale, name.rpartition("_")[2]))
     tracing: Any = type(cls.__name__, (cls, base), methods)
-    if state.family.planar and tracing.resize is not basics["resize"]:
+    if state.family.planar and not state.family.tiled and tracing.resize is not basics["resize"]:
         tracing.resize = partialmethod(_with_channels, tracing.resize)
     return tracing
 
 
-def dry_run(call: Call, settings: Settings, blanks: list[Any]) -> tuple[Any, list[Operation]]:
+def dry_run(
+    call: Call, settings: Settings, blanks: list[Any], args: tuple[object, ...] = ()
+) -> tuple[Any, list[Operation]]:
     """Upstream's result for the blanks, in which the pixel values are empty, and the trace."""
     state, arguments, trace = call.state, settings.arguments, list[Operation]()
     copy = copy_of(call.processor, _tracing_class(type(call.processor), state))
@@ -156,11 +163,13 @@ def dry_run(call: Call, settings: Settings, blanks: list[Any]) -> tuple[Any, lis
             "do_convert_rgb": False,
             "return_tensors": None,
         }
+    if state.family.tiled and "disable_grouping" in arguments:  # which changes no result
+        arguments = {**arguments, "disable_grouping": True}
     if compat.goes_image_by_image(state.upstream):
         run = partial(compat.preprocess_one, copy, blanks[0], arguments)
     elif state.family.planar and not state.family.is_video:
-        run = partial(copy._preprocess_image_like_inputs, blanks, *call.args, **arguments)
+        run = partial(copy._preprocess_image_like_inputs, blanks, *args, **arguments)
     else:
         run = partial(copy._preprocess, blanks, **arguments)
-    with _padding_blanks():
+    with KeepingPlaceholders() if state.family.tiled else _padding_blanks():
         return run_in_scope(run, bypass=True, steps=None, trace=trace), trace

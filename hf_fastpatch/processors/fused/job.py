@@ -38,10 +38,13 @@ class Job:
     was_too_short: bool = False  # upstream would refuse each video for having so few frames
     interleaves: bool = False  # upstream's planes have their channels innermost in memory
     metadata: object = None  # of the videos, if the call asks for it
+    # Where the plan's clips are tiles: each input with its largest size, and what makes the tiles.
+    inputs: Sequence[Clip] = ()
+    prepare: Callable[[], object] | None = None
 
     @property
     def pictures(self) -> int:
-        return sum([len(clip.frames) for clip in self.plan.clips])
+        return sum([len(clip.frames) for clip in self.inputs or self.plan.clips])
 
     def _result(self, values: torch.Tensor, interleaves: bool = False) -> Any:
         result = self.assemble(values, interleaves)
@@ -51,10 +54,12 @@ class Job:
 
     def run(self, out: Array | None = None) -> Any:
         plan, shape = self.plan, self.shape
+        if self.prepare:
+            self.prepare()
         if out is None:
             values = run(plan, self.choice)
             # Detached, a view is a tensor in its own right, as upstream's is.
-            values = values if len(shape) == 2 else values.view(shape).detach()
+            values = values if shape == plan.shape else values.view(shape).detach()
             return self._result(values, self.interleaves)
         values = checked_out(out, shape, plan.output_dtype, plan.device)
         torch.autograd.graph.increment_version(values)  # a graph that saved it must find out

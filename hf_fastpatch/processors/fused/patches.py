@@ -71,11 +71,11 @@ def _find_spec(
         return f"{describe(first)}: {problem}; {_advice(problem, settings)}"
 
     family, layout = call.state.family, settings.layout
-    picture = blank(settings, first.size, *[count] * family.is_video, device=device)
+    picture = blank(call, settings, first.size, *[count] * family.is_video, device=device)
     try:
         result, trace = dry_run(call, settings, [picture])
         resizes = [operation for operation in trace if operation.name == "resize"]
-        resized, resample = resizes[-1][2:] if resizes else (first.size, None)
+        resized, resample = resizes[-1][3:5] if resizes else (first.size, None)
         if min(resized) < 1:
             raise ValueError("it would shrink to nothing")
     except (ArithmeticError, ValueError) as error:

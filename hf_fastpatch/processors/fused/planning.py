@@ -9,7 +9,7 @@ from .settings import Settings
 
 
 def plan_call(call: Call, settings: Settings) -> Job:
-    plan = plan_planes if settings.layout.planar else plan_patches
+    plan = plan_planes if call.state.family.planar else plan_patches
     if not call.state.family.is_video:
         return plan(call, settings, images.frames_of(call))
     asked = settings.sampling

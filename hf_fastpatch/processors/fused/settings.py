@@ -58,7 +58,7 @@ def _number(processor: SubProcessor, arguments: Keywords, name: str | None) -> i
 def layout_of(family: Family, processor: SubProcessor, arguments: Keywords) -> Layout:
     patch = math.prod(_number(processor, arguments, name) for name in family.patch)
     merge, temporal = (_number(processor, arguments, n) for n in (family.merge, family.temporal))
-    return Layout(patch, merge, temporal, family.channels_last, family.planar)
+    return Layout(patch, merge, temporal, family.channels_last, not family.patch)
 
 
 def token_of(family: Family, processor: SubProcessor, arguments: Keywords) -> tuple[int, int]:

@@ -16,12 +16,11 @@ from ...engines.native.axes import byte_resize, in_pass_order
 from ...engines.native.core import core, instruction_set
 from ...engines.native.engine import NativeEngine
 from ...plan.pictures import Pixels, Size, size_of
-from ...plan.plans import CPU, Clip, Frame, Geometry, Layout, Plan
+from ...plan.plans import CPU, PLANES, Clip, Frame, Geometry, Plan
 from ...scope import Result, current_scope
 from ...sources.views import view_of
 from ..fused.reference import LibraryOps
 
-_PLANES = Layout(1, 1, 1, planar=True)
 _ROWS_AT_ONCE = 128  # they stay in cache until they are packed
 
 
@@ -51,7 +50,7 @@ def _frame(picture: Pixels) -> Frame:
 
 def _plan(ops: LibraryOps, pictures: Sequence[Pixels], size: Size) -> Plan:
     clip = Clip([_frame(picture) for picture in pictures], Geometry(size, size))
-    return Plan([clip], _PLANES, ops, torch.float32 if ops.table else torch.uint8, CPU)
+    return Plan([clip], PLANES, ops, torch.float32 if ops.table else torch.uint8, CPU)
 
 
 @dataclass(frozen=True)
