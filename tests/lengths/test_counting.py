@@ -147,7 +147,7 @@ def test_the_other_families(checkpoints):
 
 
 @pytest.mark.skipif(TRANSFORMERS < (5, 27), reason="older versions lack many of the families")
-@pytest.mark.parametrize("model", ["idefics3", "llava_onevision", "mllama"])
+@pytest.mark.parametrize("model", ["idefics3", "lfm2_vl"])
 def test_a_model_that_cuts_tiles_decodes_no_file(checkpoints, model, tmp_path, monkeypatch):
     processor, expected = full_processor(model, checkpoints["qwen3_vl"])
     picture(301, 500).save(path := tmp_path / "a.jpg")

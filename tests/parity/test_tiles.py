@@ -26,6 +26,7 @@ from support.planes import assert_parity, named
 from hf_fastpatch import explain
 from hf_fastpatch.cli import main
 from hf_fastpatch.common.equality import identical
+from hf_fastpatch.engines import choice
 from hf_fastpatch.processors import class_state, classes, compat, families
 from hf_fastpatch.processors.classes import ours_for
 from hf_fastpatch.processors.fused import planes, tiles
@@ -237,6 +238,19 @@ def test_a_wrong_row_is_caught(model, mistake, engine_of, monkeypatch):
     assert engine_of(model) == "native"
     monkeypatch.setitem(families._BY_NAME, ROWS[model].name, ROWS[model]._replace(**mistake))
     assert engine_of(model) != "native"
+
+
+def test_no_helper_thread_runs_a_self_check(engine_of, monkeypatch):
+    """It would wait for ever for the lock that the conformance check holds."""
+    is_making, make, passes = [], tiles.TileMaker.make, choice.passes
+    spy = lambda *args, **kw: (is_making.append(1), make(*args, **kw), is_making.pop())  # noqa: E731
+    during = []
+    monkeypatch.setattr(tiles.TileMaker, "make", spy)
+    monkeypatch.setattr(
+        choice, "passes", lambda *args: during.append(any(is_making)) or passes(*args)
+    )
+    assert engine_of("Llama4") == "native"
+    assert during and not any(during)
 
 
 def test_a_twin_that_does_not_fit_is_caught(engine_of, monkeypatch):

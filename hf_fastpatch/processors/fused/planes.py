@@ -329,8 +329,11 @@ def plan_planes(call: Call, settings: Settings, videos: Sequence[Sequence[Frame]
     job = Job(plan, settings, choose(plan), batch.shape, assemble, kind, inputs=inputs)
     if needed := [maker for maker in makers if maker]:
         check_filter(ops)
-        job.prepare = partial(parallel_map, TileMaker.make, needed, torch.get_num_threads())
-        # The resize is the part that an engine is most likely to decline.
-        resize = choose(Plan(inputs, PLANES, resizing, torch.uint8, CPU))
-        job.choice = job.choice if resize.name == job.choice.name else resize
+        # The engine is chosen here, because a helper thread must not wait for a self-check: this
+        # thread may be within a probe, and hold the lock that the self-check needs.
+        resizes = [clip for maker in needed for clip in maker.resizes()]
+        choice = choose(Plan(resizes, PLANES, resizing, torch.uint8, CPU))
+        make = partial(TileMaker.make, choice=choice)
+        job.prepare = partial(parallel_map, make, needed, torch.get_num_threads())
+        job.choice = job.choice if choice.name == "native" else choice
     return job

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...engines.choice import choose
+from ...engines.choice import Choice
 from ...engines.running import run
 from ...plan.pictures import Picture, Size
 from ...plan.plans import CPU, PLANES, Clip, Frame, Geometry, Plan, ReferenceOps, Window
@@ -154,7 +154,9 @@ def read_trace(
     return tiling
 
 
-def _resized(source: Picture, size: Size, version: Version, ops: ReferenceOps) -> NDArray[np.uint8]:
+def _resized(
+    source: Picture, size: Size, version: Version, ops: ReferenceOps, choice: Choice
+) -> NDArray[np.uint8]:
     """The pixels of a version, as three planes, from those of its source, which has `size`."""
     (height, width), (top, left) = version.resized, version.corner
     # The engines can leave black margins on the right and below. Any other margin needs a copy.
@@ -163,7 +165,7 @@ def _resized(source: Picture, size: Size, version: Version, ops: ReferenceOps) -
     clip = Clip([Frame("picture", size, lambda: source)], geometry)
     plan = Plan([clip], PLANES, ops, torch.uint8, CPU, is_read_next=True)
     pixels = kept_array((3, *geometry.canvas))
-    run(plan, choose(plan), torch.from_numpy(pixels.reshape(plan.shape)))
+    run(plan, choice, torch.from_numpy(pixels.reshape(plan.shape)))
     if geometry.canvas == version.canvas:
         return pixels
     canvas, colour = kept_array((3, *version.canvas)), np.reshape(version.colour, (-1, 1, 1))
@@ -181,17 +183,27 @@ class TileMaker:
         self._image, self._wanted, self._ops = image, wanted, ops
         self._made: dict[Version, NDArray[np.uint8]] = {}
 
-    def _pixels_of(self, version: Version, image: Picture) -> NDArray[np.uint8]:
+    def _pixels_of(self, version: Version, image: Picture, choice: Choice) -> NDArray[np.uint8]:
         if version not in self._made:
             pixels, size = image, self._image.size
             if version.source:
-                pixels, size = self._pixels_of(version.source, image), version.source.canvas
-            self._made[version] = _resized(pixels, size, version, self._ops)
+                pixels, size = self._pixels_of(version.source, image, choice), version.source.canvas
+            self._made[version] = _resized(pixels, size, version, self._ops, choice)
         return self._made[version]
 
-    def make(self) -> None:
+    def make(self, choice: Choice) -> None:
         image = self._image.load()
-        self._made = {version: self._pixels_of(version, image) for version in self._wanted}
+        self._made = {version: self._pixels_of(version, image, choice) for version in self._wanted}
+
+    def resizes(self) -> Iterator[Clip]:
+        """Each resize that `make` will do, as an engine would be given it."""
+        for wanted in self._wanted:
+            version: Version | None = wanted
+            while version:
+                size = version.source.canvas if version.source else self._image.size
+                frame = Frame(self._image.name, size, self._image.load)
+                yield Clip([frame], Geometry(version.resized, version.resized))
+                version = version.source
 
     def frame_of(self, tile: Tile) -> Frame:
         top, left, height, width = tile.window or (0, 0, *tile.size)
