@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .hub.exporting import export as export
     from .integrations.qwen_vl_utils.functions import process_vision_info as process_vision_info
     from .lengths.counting import count_tokens as count_tokens
+    from .lengths.fitting import fit_tokens as fit_tokens
     from .processors.explain import explain as explain
     from .processors.qwen import FastPatchImageProcessor as FastPatchImageProcessor
     from .processors.qwen import FastPatchImageProcessorPil as FastPatchImageProcessorPil
@@ -32,6 +33,7 @@ _HOMES = {
     "enable": ".attach.switching",
     "explain": ".processors.explain",
     "export": ".hub.exporting",
+    "fit_tokens": ".lengths.fitting",
     "load_result": ".tools.results",
     "process_vision_info": ".integrations.qwen_vl_utils.functions",
     "stats": ".report.counting",
