@@ -146,6 +146,7 @@ class _Media:
 
     def shrink_to(self, most: int) -> None:
         """Choose the largest budget that gives at most this length, or else the smallest one."""
+        most = max(most, 0)  # a budget that is too small counts as 0, and the search goes upwards
         if (self.lengths[len(self.budgets)] or 0) <= most:
             self.step = len(self.budgets)
             return
