@@ -32,6 +32,8 @@ def _add_dataset_options(command: argparse.ArgumentParser) -> None:
     layout = command.add_argument_group("datasets")
     for what in ("messages", "images", "videos"):
         layout.add_argument(f"--{what}-column", metavar="NAME", help=f"the column of {what}")
+    text = "your function from a row to a conversation, for any other layout"
+    layout.add_argument("--convert", metavar="MODULE:FUNCTION", help=text)
     text = "where relative paths start (default: the data file's folder, then the current one)"
     layout.add_argument("--media-root", type=Path, metavar="DIR", help=text)
     layout.add_argument("--fetch-urls", action="store_true", help="download the URLs in rows")

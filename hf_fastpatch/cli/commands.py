@@ -46,7 +46,7 @@ def _checkpoint(args: Namespace, default: str = "qwen3-vl", **options: Any) -> C
     )
 
 
-def _layout(args: Namespace) -> DatasetLayout:
+def _layout(args: Namespace, allows_leftovers: bool = False) -> DatasetLayout:
     if args.media_root and not args.media_root.is_dir():
         raise FileNotFoundError(f"--media-root {args.media_root} is not a folder")
     named = {
@@ -55,11 +55,13 @@ def _layout(args: Namespace) -> DatasetLayout:
         "video": args.videos_column,
     }
     columns = {what: name for what, name in named.items() if name}
-    return DatasetLayout(Path.cwd(), columns, args.media_root, args.fetch_urls)
+    return DatasetLayout(
+        Path.cwd(), columns, args.media_root, args.fetch_urls, args.convert, allows_leftovers
+    )
 
 
 def verify(args: Namespace) -> int:
-    search, layout = FileSearch(), _layout(args)
+    search, layout = FileSearch(), _layout(args, allows_leftovers=True)
     files, shards = find_inputs(args.paths, search, layout)
     _complain(*filter(None, map(layout.check, shards)))
     checkpoint = _checkpoint(
@@ -110,6 +112,7 @@ def scan(args: Namespace) -> int:
         ray_address=args.ray,
         overwrite=args.overwrite,
         warn=_complain,
+        say=_say,
     )
     lines, failures = summary(args.output, args.max_length)
     _say(*search.remarks(), *lines)

@@ -9,8 +9,16 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 from ..sources.locations import public_name
+from ..sources.search import media_suffixes
 
 _URL = re.compile(r"\s*(?!file:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+
+
+def is_media_name(value: object) -> bool:
+    """Whether it is one line of text that ends as the name of an image or a video does."""
+    if not isinstance(value, str) or "\n" in value:
+        return False
+    return os.path.splitext(value)[1].lower() in media_suffixes()
 
 
 class MediaLocator(NamedTuple):

@@ -16,11 +16,13 @@ from transformers import ProcessorMixin
 from ..attach.switching import enable
 from ..common.threads import cores
 from ..hub.checkpoints import load_full_processor, settings_of
+from ..lengths.accounting import TemplateCheck
 from ..lengths.counting import ids_of
-from ..lengths.layouts import DatasetLayout, JsonObject
+from ..lengths.layouts import DatasetLayout, Usage, describe_usage
 from ..lengths.readers import import_optional, is_data_file, row_count
 from ..lengths.result_file import FORMAT, Journal, SampleLength, metadata_in, open_journal
 from ..lengths.shards import Sample, Shard, shards_of
+from ..lengths.turns import JsonObject
 from ..processors.class_state import state_of
 from ..processors.full import parts_of
 from ..processors.inputs.images import loader_for
@@ -32,6 +34,7 @@ from .results import made_by
 
 _SAMPLES_PER_CHUNK, _BYTES_PER_CHUNK = 64, 16 << 20
 _REMARKS_SHOWN = 5
+Counted = tuple[SampleLength, Usage | None]
 
 
 def _as_utf8(value: object) -> str:
@@ -39,8 +42,8 @@ def _as_utf8(value: object) -> str:
     return str(value).encode(errors="backslashreplace").decode()
 
 
-def _failed(sample: Sample, error: str = "it crashed the process that read it") -> SampleLength:
-    return SampleLength(_as_utf8(sample.file), sample.row, None, None, _as_utf8(error))
+def _failed(sample: Sample, error: str = "it crashed the process that read it") -> Counted:
+    return SampleLength(_as_utf8(sample.file), sample.row, None, None, _as_utf8(error)), None
 
 
 @dataclass
@@ -71,17 +74,25 @@ class SampleCounter:
             if isinstance(part.get("image"), bytes) and not state_of(cls):
                 part["image"] = open_image(part["image"], loader_for(cls))
 
-    def _length(self, sample: Sample) -> SampleLength:
+    @cached_property
+    def _template(self) -> TemplateCheck:
+        return TemplateCheck(self.processor)
+
+    def _ids(self, messages: list[JsonObject], kwargs: JsonObject) -> list[int]:
+        self._template.require_all(messages, self.template_kwargs | kwargs)
+        self._open_images(messages)
+        return ids_of(self.processor, messages, self.template_kwargs | kwargs, self.decode)
+
+    def _length(self, sample: Sample) -> Counted:
         try:
-            messages, kwargs = self.layout.conversation(sample)
-            self._open_images(messages)
-            ids = ids_of(self.processor, messages, self.template_kwargs | kwargs, self.decode)
+            sides, kwargs, usage = self.layout.read(sample)
+            ids = max((self._ids(messages, kwargs) for messages in sides), key=len)
         except Exception as error:  # one bad sample must not stop the others
             return _failed(sample, describe_error(error))
         vision_tokens = sum(map(ids.count, self._vision_ids))
-        return SampleLength(_as_utf8(sample.file), sample.row, len(ids), vision_tokens, None)
+        return SampleLength(_as_utf8(sample.file), sample.row, len(ids), vision_tokens, None), usage
 
-    def __call__(self, samples: list[Sample]) -> list[SampleLength]:
+    def __call__(self, samples: list[Sample]) -> list[Counted]:
         enable()  # this runs only in worker processes, so it need not be undone
         return list(map(self._length, samples))
 
@@ -95,6 +106,7 @@ class SampleCounter:
             "processors": [settings_of(each) for each in parts_of(processor) if each is not None],
             "template_and_vocabulary": hashlib.sha256(json.dumps(text).encode()).hexdigest(),
             "columns": layout.named_columns,
+            "convert": layout.converter_digest(),
             "media_root": layout.media_root and str(layout.media_root),
             "fetch_urls": layout.fetch_urls,
             "strict": is_strict(),
@@ -170,6 +182,7 @@ def scan_datasets(
     ray_address: str | None,
     overwrite: bool,
     warn: Printer,
+    say: Printer,
 ) -> FileSearch:
     """Write each sample's length to `output`, or resume doing so after an interrupt.
 
@@ -204,8 +217,11 @@ def scan_datasets(
             rows = workers.on_ray(counter, list(shards), chunks_of, ray_address)
         if done:
             warn(f"Resuming after {done:,} samples")
+        usages = set[Usage]()
         with closing(rows), tqdm(total=total, initial=done, unit=" samples", disable=None) as bar:
-            for lengths in rows:
-                journal.add(lengths)
-                bar.update(len(lengths))
+            for counted in rows:
+                journal.add([length for length, _ in counted])
+                usages.update(usage for _, usage in counted if usage)
+                bar.update(len(counted))
+    say(*describe_usage(usages))
     return search

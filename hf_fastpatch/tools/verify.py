@@ -30,9 +30,10 @@ from ..hub.checkpoints import (
     load_full_processor,
     upstream_equivalent,
 )
-from ..lengths.layouts import FILE_KEYS, DatasetLayout, JsonObject
+from ..lengths.layouts import DatasetLayout
 from ..lengths.readers import is_data_file
 from ..lengths.shards import Sample, Shard, data_files_in
+from ..lengths.turns import FILE_KEYS, JsonObject
 from ..processors.explain import explain
 from ..processors.inputs.images import opened
 from ..report.verdicts import DELIBERATE, DIFFERENT, ONLY_OURS, SAME
@@ -224,7 +225,7 @@ class Verifier:
         full_processors: list[ProcessorMixin],
     ) -> Verdict:
         """Compare each of the sample's files and then, if those are identical, the whole call."""
-        messages, kwargs = layout.conversation(sample)
+        (messages, *_), kwargs, _ = layout.read(sample)  # a pair's sides share their files
         parts = (part for message in messages for part in message["content"])
         media = [part for part in parts if part["type"] in ("image", "video")]
         with ExitStack() as cleanup:

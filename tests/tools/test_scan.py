@@ -171,9 +171,12 @@ def test_media_alone(scan, real, capsys):
     Path("data/images/0.json").write_text('{"caption": "beside its picture"}')
     result = scan("data")
     assert counts(result) == wanted and [row["file"] for row in result] == [p for _, p in sources]
-    write_lines([{"image": "images/0.jpg", "question": "Why?"}, {"video": "images/3.mp4"}])
+    write_lines([{"image": "images/0.jpg", "id": "first"}, {"video": "images/3.mp4"}])
     assert counts(scan("data/a.jsonl", "--overwrite")) == wanted[::3]
-    assert "these are left out: question" in capsys.readouterr().err
+    assert "Layout: media alone; columns not used: id" in capsys.readouterr().out
+    write_lines([{"image": "images/0.jpg", "frage": "Why?"}])
+    assert scan("data/a.jsonl", status=1, output="other.parquet") is None
+    assert "--convert" in capsys.readouterr().err
 
 
 SAVED = {
@@ -249,6 +252,49 @@ def test_other_columns_and_an_unknown_layout(scan, expected, capsys):
     assert "its columns are chat, pics" in capsys.readouterr().err
     options = "--messages-column", "chat", "--images-column", "pics", "--media-root", "data/images"
     assert counts(scan("data/a.jsonl", *options)) == expected
+
+
+def test_the_longer_side_of_a_pair_counts(scan, expected, capsys):
+    rows = [
+        {"prompt": question, "chosen": "A picture.", "rejected": "No.", "image": f"images/{i}.jpg"}
+        for i, question in enumerate(QUESTIONS)
+    ]
+    rows[1] |= {"chosen": "No.", "rejected": "A picture."}
+    rows[2]["score"] = 1
+    assert counts(scan(write_lines(rows))) == expected
+    assert "Layout: preference pairs; columns not used: score" in capsys.readouterr().out
+
+
+def test_what_the_template_drops_is_an_error(scan):
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content[0].text }}{% endfor %}"
+    rows = [{"prompt": "Why?"}, {"prompt": "Why?", "completion": "So."}]
+    kwargs = json.dumps({"chat_template": template})
+    whole, short = scan(write_lines(rows), "--kwargs", kwargs, status=1)
+    assert whole["tokens"] and "leaves out the text of turn 2 (assistant)" in short["error"]
+
+
+def test_a_function_converts_any_other_layout(scan, expected, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    code = "def convert(row): return [{'user': row['frage'], 'assistant': 'A picture.'}]"
+    Path("own_layout.py").write_text(code)
+    rows = [{"frage": q, "image": f"images/{i}.jpg"} for i, q in enumerate(QUESTIONS)]
+    words = write_lines([*rows, {"id": 1}]), "--convert", "own_layout:convert"
+    *good, bad = scan(*words, status=1)
+    assert counts(good) == expected and "frage" in bad["error"]
+    Path("own_layout.py").write_text(code.replace("A picture.", "Another picture."))
+    scan(*words, status=1)
+    assert "--overwrite" in capsys.readouterr().err
+    assert scan(words[0], "--convert", "own_layout:none", status=1, output="b.parquet") is None
+    assert "cannot be imported" in capsys.readouterr().err
+
+
+def test_frame_lists_beside_video_files(scan, real):
+    movie, frames = write_mp4("data/movie.mp4"), ["data/images/0.jpg"] * 8
+    videos = [[frames], [movie], [frames, movie], [movie, frames]]
+    rows = [{"prompt": "<video>" * len(each), "videos": each} for each in videos]
+    a, b, both, swapped = (row["vision_tokens"] for row in scan(write_lines(rows)))
+    assert a > 0 and both == swapped == a + b
+    assert b == real([{"role": "user", "content": [{"type": "video", "video": movie}]}])[1]
 
 
 def test_the_summary_and_the_stamp(scan, expected, capsys):
