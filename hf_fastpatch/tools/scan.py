@@ -18,6 +18,7 @@ from ..common.threads import cores
 from ..hub.checkpoints import load_full_processor, settings_of
 from ..lengths.accounting import TemplateCheck
 from ..lengths.counting import ids_of
+from ..lengths.frame_lists import with_all_listed_frames
 from ..lengths.layouts import DatasetLayout, Usage, describe_usage
 from ..lengths.readers import import_optional, is_data_file, row_count
 from ..lengths.result_file import FORMAT, Journal, SampleLength, metadata_in, open_journal
@@ -79,9 +80,11 @@ class SampleCounter:
         return TemplateCheck(self.processor)
 
     def _ids(self, messages: list[JsonObject], kwargs: JsonObject) -> list[int]:
-        self._template.require_all(messages, self.template_kwargs | kwargs)
+        kwargs = self.template_kwargs | kwargs
+        self._template.require_all(messages, kwargs)
         self._open_images(messages)
-        return ids_of(self.processor, messages, self.template_kwargs | kwargs, self.decode)
+        kwargs = with_all_listed_frames(self.processor, messages, kwargs)
+        return ids_of(self.processor, messages, kwargs, self.decode)
 
     def _length(self, sample: Sample) -> Counted:
         try:
