@@ -30,7 +30,7 @@ from .turns import (
 )
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """A row fits if it has a column of `starts` and one of `answers`, where those are given."""
 
     name: str
@@ -46,17 +46,17 @@ _SIDES = ("chosen", "rejected", "chosen_messages", "rejected_messages")
 _RESPONSES = ("completion", "response", "output", "solution", "answer")
 # The first layout that fits is used.
 LAYOUTS = (
-    Layout("preference pairs", _CHATS + _QUESTIONS, _SIDES[:2], is_pair=True),
-    Layout("preference pairs", _CHATS, ("rejected_response", "rejected_messages"), True, True),
-    Layout("preference pairs", (), _SIDES, is_pair=True),
-    Layout("conversations", _CHATS),
-    Layout("Alpaca", ("instruction",), ("output",)),
-    Layout("prompt and response", _QUESTIONS, _RESPONSES),
-    Layout("user and assistant pairs", ("texts",)),
-    Layout("user and assistant pairs", ("user",), ("assistant",)),
-    Layout("prompts alone", ("prompt",)),
+    RowLayout("preference pairs", _CHATS + _QUESTIONS, _SIDES[:2], is_pair=True),
+    RowLayout("preference pairs", _CHATS, ("rejected_response", "rejected_messages"), True, True),
+    RowLayout("preference pairs", (), _SIDES, is_pair=True),
+    RowLayout("conversations", _CHATS),
+    RowLayout("Alpaca", ("instruction",), ("output",)),
+    RowLayout("prompt and response", _QUESTIONS, _RESPONSES),
+    RowLayout("user and assistant pairs", ("texts",)),
+    RowLayout("user and assistant pairs", ("user",), ("assistant",)),
+    RowLayout("prompts alone", ("prompt",)),
 )
-_MEDIA_ALONE = Layout("media alone", ())
+_MEDIA_ALONE = RowLayout("media alone", ())
 _MEDIA_COLUMNS = {"image": ("images", "image", "file_name"), "video": ("videos", "video")}
 _UNREAD_MEDIA = ("audios", "audio", "rejected_images", "rejected_videos")
 _IDENTIFIERS = {"id", "uid", "key", "image_id", "video_id", "file_name", "url", "sha256"}
@@ -68,7 +68,7 @@ _TURNS_AS_JSON = re.compile(r'\s*\[\s*\{\s*(?=").*?"(role|from|user|human)"\s*:'
 _ROWS_TO_CHECK = 100
 
 
-class Usage(NamedTuple):
+class ColumnUsage(NamedTuple):
     """How a row was read."""
 
     layout: str
@@ -80,10 +80,10 @@ class Reading(NamedTuple):
 
     conversations: list[list[JsonObject]]  # one, or each side of a preference pair
     kwargs: JsonObject
-    usage: Usage
+    usage: ColumnUsage
 
 
-def describe_usage(usages: Iterable[Usage]) -> list[str]:
+def describe_usage(usages: Iterable[ColumnUsage]) -> list[str]:
     """The summary's line for each layout that was met."""
     unused: dict[str, set[str]] = {}
     for layout, columns in sorted(usages):
@@ -170,7 +170,7 @@ def _first_question(messages: list[JsonObject]) -> str | None:
     return next(("".join(part.get("text", "") for part in parts) for parts in contents), None)
 
 
-def _joined(start: list[JsonObject], end: list[JsonObject], layout: Layout) -> list[JsonObject]:
+def _joined(start: list[JsonObject], end: list[JsonObject], layout: RowLayout) -> list[JsonObject]:
     question = _first_question(end)
     if question is not None and (layout.is_start_whole or question == _first_question(start)):
         return end  # it is a whole conversation
@@ -246,7 +246,7 @@ class DatasetLayout:
                 raise ValueError(f"{self.convert} returned {type(row).__name__}, and not messages")
         return {name: value for name, value in row.items() if value is not None}
 
-    def _recognise(self, row: JsonObject) -> tuple[Layout, str | None, list[str]]:
+    def _recognise(self, row: JsonObject) -> tuple[RowLayout, str | None, list[str]]:
         """The row's layout, the column that starts its conversation, and those that end it."""
         named = self.named_columns.get("messages")
         for layout in LAYOUTS:
@@ -266,7 +266,9 @@ class DatasetLayout:
             raise ValueError(f"it has no conversation; its columns are {', '.join(row)}. {_ADVICE}")
         return _MEDIA_ALONE, None, []
 
-    def _usage(self, row: JsonObject, layout: Layout, start: str | None, ends: list[str]) -> Usage:
+    def _usage(
+        self, row: JsonObject, layout: RowLayout, start: str | None, ends: list[str]
+    ) -> ColumnUsage:
         """Name the columns that are not read. Raise an error if they hold part of the sample."""
         media = [name for kind in KINDS for name in self._media_columns(row, kind)]
         used = {start, *ends, *media, "system", "tools"}
@@ -280,7 +282,7 @@ class DatasetLayout:
                 raise ValueError(
                     f"it has text in the unknown columns {', '.join(texts)}. {_ADVICE}"
                 )
-        return Usage(f"converted by {self.convert}" if self.convert else layout.name, unused)
+        return ColumnUsage(f"converted by {self.convert}" if self.convert else layout.name, unused)
 
     def _media(self, sample: Sample) -> MediaLocator:
         members: dict[str, bytes] = {}
@@ -292,7 +294,7 @@ class DatasetLayout:
         return MediaLocator(roots, self.fetch_urls, members)
 
     def _refuse_leftovers(
-        self, row: JsonObject, usage: Usage, parts: list[JsonObject], unplaced: list[Any]
+        self, row: JsonObject, usage: ColumnUsage, parts: list[JsonObject], unplaced: list[Any]
     ) -> None:
         placed = [part[key] for part in parts for key in FILE_KEYS if key in part]
         if missing := sum(file not in placed for file in unplaced):

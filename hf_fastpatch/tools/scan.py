@@ -19,7 +19,7 @@ from ..hub.checkpoints import load_full_processor, settings_of
 from ..lengths.accounting import TemplateCheck
 from ..lengths.counting import ids_of
 from ..lengths.frame_lists import with_all_listed_frames
-from ..lengths.layouts import DatasetLayout, Usage, describe_usage
+from ..lengths.layouts import ColumnUsage, DatasetLayout, describe_usage
 from ..lengths.readers import import_optional, is_data_file, row_count
 from ..lengths.result_file import FORMAT, Journal, SampleLength, metadata_in, open_journal
 from ..lengths.shards import Sample, Shard, shards_of
@@ -35,7 +35,7 @@ from .results import made_by
 
 _SAMPLES_PER_CHUNK, _BYTES_PER_CHUNK = 64, 16 << 20
 _REMARKS_SHOWN = 5
-Counted = tuple[SampleLength, Usage | None]
+Counted = tuple[SampleLength, ColumnUsage | None]
 
 
 def _as_utf8(value: object) -> str:
@@ -220,7 +220,7 @@ def scan_datasets(
             rows = workers.on_ray(counter, list(shards), chunks_of, ray_address)
         if done:
             warn(f"Resuming after {done:,} samples")
-        usages = set[Usage]()
+        usages = set[ColumnUsage]()
         with closing(rows), tqdm(total=total, initial=done, unit=" samples", disable=None) as bar:
             for counted in rows:
                 journal.add([length for length, _ in counted])
