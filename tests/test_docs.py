@@ -18,7 +18,7 @@ from hf_fastpatch import cli
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STAND_INS = {"Qwen2.5-VL-3B-Instruct": "qwen2_5_vl", "Qwen3-VL-2B-Instruct": "qwen3_vl"}
 MADE_BY = {
-    "lengths.parquet": "scan train.jsonl --model my-model -o lengths.parquet",
+    "kept.jsonl": "scan train.jsonl --model my-model -o lengths.parquet --keep kept.jsonl",
     "tensors/": "run photos -o tensors --dtype uint8",
 }
 

@@ -95,9 +95,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_dataset_options(verify)
 
     scan = command("scan", "Count the tokens of each sample of a dataset, and find bad ones.", None)
-    scan.add_argument("paths", nargs="+", type=Path, metavar="DATA")
+    scan.add_argument("paths", nargs="+", type=Path, metavar="DATA", help="or a Hub dataset's id")
     scan.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="in Parquet")
     scan.add_argument("--max-length", type=_positive, metavar="N", help="count the longer samples")
+    text = "write the rows that have no error and fit --max-length, as .jsonl or .parquet"
+    scan.add_argument("--keep", type=Path, metavar="FILE", help=text)
     scan.add_argument("--decode", action="store_true", help="also decode, to find truncated files")
     scan.add_argument("--workers", type=_positive, metavar="N", help="default: one for each core")
     scan.add_argument("--overwrite", action="store_true", help="replace an earlier result")

@@ -16,8 +16,10 @@ from .. import __version__
 from ..bundle.packing import PACKAGE, platforms_in
 from ..hub import exporting
 from ..hub.checkpoints import Checkpoint
+from ..lengths.keeping import check_target, keep_rows
 from ..lengths.layouts import DatasetLayout
 from ..lengths.result_file import summary
+from ..lengths.shards import local_path
 from ..report.messages import printable
 from ..sources.search import FileSearch
 from ..tools.run import ResultWriter
@@ -96,8 +98,11 @@ def verify(args: Namespace) -> int:
 
 
 def scan(args: Namespace) -> int:
+    paths = list(map(local_path, args.paths))
+    if args.keep:
+        check_target(args.keep, paths, args.output, args.overwrite)
     search = scan_datasets(
-        args.paths,
+        paths,
         args.output,
         args.model,
         _layout(args),
@@ -113,6 +118,9 @@ def scan(args: Namespace) -> int:
     )
     lines, failures = summary(args.output, args.max_length)
     _say(*search.remarks(), *lines)
+    if args.keep:
+        kept = keep_rows(paths, args.output, args.keep, args.max_length)
+        _say(f"Kept {kept:,} samples in {args.keep}")
     return int(bool(failures or search.unreadable))
 
 

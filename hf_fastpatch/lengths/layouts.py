@@ -35,6 +35,8 @@ def _parsed(text: str | bytes) -> Any:
         return json.loads(text)
     except UnicodeError:
         raise ValueError("it is not UTF-8; save the file in that encoding") from None
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not valid JSON: {error.msg}, at character {error.pos}") from None
 
@@ -52,7 +54,7 @@ def _row_of_tar_sample(members: TarSample) -> JsonObject:
 
 def _row_of(content: object) -> JsonObject:
     if isinstance(content, ReadFailure):
-        raise OSError(f"the file cannot be read from here on: {content.cause}")
+        raise OSError(content.cause)
     if isinstance(content, (JsonLine, TarSample)):
         content = (
             _parsed(content.text) if isinstance(content, JsonLine) else _row_of_tar_sample(content)

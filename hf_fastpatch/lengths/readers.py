@@ -1,25 +1,37 @@
-"""Streams the rows of a data file. JSON lines are parsed later, so a bad one spoils no other.
+"""Streams the rows of a data file. JSON rows are parsed later, so a bad one spoils no other.
 
 `datasets` is not the reader, because its loaders give up a whole file for one bad row.
 """
 
-import codecs
+import ast
+import csv
+import gzip
+import io
 import json
+import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import import_module
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
-from typing import Any, BinaryIO, NamedTuple
+from types import ModuleType
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 _BLANK = " \t\r\n\ufeff\x1a"  # with the byte-order marks and end marks of joined files
 _ROWS_AT_ONCE, _BUFFER_BYTES = 64, 1 << 20
+_BETWEEN_ROWS = re.compile(f"[{_BLANK},]*")
+_STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|([\[{])|([]}])')
+# It only finds where a row ends, so it converts no numbers and leaves faults to the row's parser.
+_SKIMMER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
+_LONGEST_WORD = len("-Infinity")
+_LIST_OF_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_MEDIA_COLUMNS = ("image", "images", "video", "videos")
+_LONGEST_CELL = 2**31 - 1
 
 
 class JsonLine(NamedTuple):
-    """A line of a JSON Lines file, not yet parsed."""
+    """The text of a row of a JSON or JSON Lines file, not yet parsed."""
 
     text: str
 
@@ -32,7 +44,7 @@ class TarSample(NamedTuple):
 
 
 class ReadFailure(NamedTuple):
-    """Takes the place of the remaining rows of a file that cannot be read to its end."""
+    """Takes the place of a row that cannot be read, or of all that remain of a damaged file."""
 
     cause: str
 
@@ -60,37 +72,116 @@ def _with_json_parsed(value: Any, kind: Any) -> Any:
     return value
 
 
-def _read_parquet(file: BinaryIO) -> Iterator[Any]:
+def _parquet_batches(file: BinaryIO) -> Iterator[Any]:
     table = import_optional("pyarrow.parquet").ParquetFile(
         file, buffer_size=_BUFFER_BYTES, pre_buffer=False
     )
-    schema = table.schema_arrow
-    has_json = any("arrow.json" in str(kind) for kind in schema.types)
-    for batch in table.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+    return table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+
+
+def _arrow_batches(file: BinaryIO) -> Iterator[Any]:
+    for batch in import_optional("pyarrow.ipc").open_stream(file):
+        for start in range(0, len(batch), _ROWS_AT_ONCE):
+            yield batch.slice(start, _ROWS_AT_ONCE)
+
+
+BATCH_READERS = {".parquet": _parquet_batches, ".arrow": _arrow_batches}
+
+
+def _read_columns(file: BinaryIO) -> Iterator[Any]:
+    for batch in BATCH_READERS[Path(file.name).suffix.lower()](file):
+        has_json = any("arrow.json" in str(kind) for kind in batch.schema.types)
         for row in batch.to_pylist():
-            yield _with_json_parsed(row, schema) if has_json else row
+            yield _with_json_parsed(row, batch.schema) if has_json else row
 
 
-def _read_lines(file: BinaryIO, encoding: str) -> Iterator[JsonLine]:
-    with open(file.fileno(), encoding=encoding, errors="surrogateescape", closefd=False) as text:
-        text.seek(0)
-        yield from (JsonLine(line) for raw in text if (line := raw.strip(_BLANK)))
-
-
-def _read_json(file: BinaryIO) -> Iterator[Any]:
-    """An array of rows, or rows one after another, whatever the suffix says."""
-    start = file.read(_BUFFER_BYTES)
-    text = start.decode(encoding := json.detect_encoding(start), "ignore").lstrip(_BLANK)
+def _as_text(file: BinaryIO, newline: str | None = None) -> TextIO:
+    """Bytes that cannot be decoded are kept, so that they spoil only their own row."""
+    encoding = json.detect_encoding(file.read(4))
     file.seek(0)
-    is_array = text.startswith("[")
-    if not is_array and text.partition("\n")[0].strip() != "{":
-        return _read_lines(file, encoding)
-    # Given the recoder itself, ijson would find the `readinto` of the file behind it.
-    recoded = SimpleNamespace(read=codecs.EncodedFile(file, "utf-8", encoding).read)
-    utf8 = file if encoding == "utf-8" else recoded
-    return import_optional("ijson").items(
-        utf8, "item" * is_array, use_float=True, multiple_values=True
-    )
+    return io.TextIOWrapper(file, encoding, "surrogateescape", newline)
+
+
+def _end_of_value(text: str, start: int) -> int:
+    try:
+        return _SKIMMER.raw_decode(text, start)[1]
+    except RecursionError:
+        depth = 0
+        for token in _STRING_OR_BRACKET.finditer(text, start):
+            if not (depth := depth + bool(token[1]) - bool(token[2])):
+                return token.end()
+        raise json.JSONDecodeError("Unterminated row", text, len(text)) from None
+
+
+def _json_values(file: TextIO) -> Iterator[JsonLine]:
+    """The items of arrays, and the values outside of any. Little of the file is held at once."""
+    text, start, is_in_array, has_more = "", 0, False, True
+    while True:
+        start = _BETWEEN_ROWS.match(text, start).end()  # type: ignore[union-attr]
+        if text.startswith("]" if is_in_array else "[", start):
+            start, is_in_array = start + 1, not is_in_array
+            continue
+        if start == len(text) and not has_more and not is_in_array:
+            return
+        # What happens close to the end of the text may change once more of the file is read.
+        certain = len(text) - _LONGEST_WORD if has_more else len(text)
+        try:
+            if (end := _end_of_value(text, start)) <= certain:
+                yield JsonLine(text[start:end])
+                start = end
+                continue
+        except json.JSONDecodeError as error:
+            if not has_more or (error.pos < certain and not error.msg.startswith("Unterminated")):
+                raise ValueError(f"it is not valid JSON: {error.msg.removesuffix(' at')}") from None
+        more = file.read(max(_BUFFER_BYTES, len(text) - start))
+        text, start, has_more = text[start:] + more, 0, bool(more)
+
+
+def _read_json(file: BinaryIO) -> Iterator[JsonLine]:
+    """An array of rows, or rows one after another, whatever the suffix says."""
+    with _as_text(file) as text:
+        start = text.read(io.DEFAULT_BUFFER_SIZE).lstrip(_BLANK)
+        text.seek(0)
+        if start.startswith("[") or start.partition("\n")[0].strip() == "{":
+            yield from _json_values(text)
+        else:
+            yield from (JsonLine(line) for raw in text if (line := raw.strip(_BLANK)))
+
+
+def _cell_value(column: str, cell: str) -> object:
+    """A list of turns or files is written as JSON or, by pandas, as Python. The rest is text."""
+    if not (_LIST_OF_TURNS.match(cell) or (column in _MEDIA_COLUMNS and cell.startswith("["))):
+        return cell or None
+    with suppress(ValueError):
+        return json.loads(cell)
+    return ast.literal_eval(cell)
+
+
+def _csv_row(columns: list[str], cells: list[str]) -> object:
+    if len(cells) < len(columns) or any(cells[len(columns) :]):
+        return ReadFailure(f"it has {len(cells)} cell(s), and the header has {len(columns)}")
+    try:
+        "".join(cells).encode()
+        return {name: _cell_value(name, cell) for name, cell in zip(columns, cells, strict=False)}
+    except UnicodeError:
+        return ReadFailure("it is not UTF-8; save the file in that encoding")
+    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+        return ReadFailure("a cell with a list of turns or files is not valid JSON")
+
+
+def _read_csv(file: BinaryIO) -> Iterator[object]:
+    csv.field_size_limit(_LONGEST_CELL)
+    with _as_text(file, newline="") as text:
+        header = next((line for line in text if line.strip(_BLANK + ",;")), "")
+        lines = csv.reader(
+            chain([header], text), delimiter=max(",;\t|", key=header.count), strict=True
+        )
+        columns = [name.strip() for name in next(lines)]
+        while columns and not columns[-1]:
+            columns.pop()
+        if len(set(columns)) < len(columns):
+            raise ValueError("two columns of its header have the same name")
+        yield from (_csv_row(columns, cells) for cells in lines if "".join(cells).strip(_BLANK))
 
 
 def _files_in(archive: Any) -> Iterator[tuple[str, str, bytes]]:
@@ -111,8 +202,14 @@ def _read_tar(file: BinaryIO) -> Iterator[TarSample]:
             raise tarfile.ReadError("unexpected end of data")
 
 
-_READERS = {".parquet": _read_parquet, ".tar": _read_tar, ".tgz": _read_tar, ".tar.gz": _read_tar}
-_READERS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), _read_json)
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz", ".ndjson.gz")
+CSV_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+_READERS: dict[str, Callable[[Any], Iterator[object]]] = {
+    **dict.fromkeys(BATCH_READERS, _read_columns),
+    **dict.fromkeys((".tar", ".tgz", ".tar.gz"), _read_tar),
+    **dict.fromkeys(_JSON_SUFFIXES, _read_json),
+    **dict.fromkeys(CSV_SUFFIXES, _read_csv),
+}
 
 
 def is_data_file(path: Path) -> bool:
@@ -120,15 +217,17 @@ def is_data_file(path: Path) -> bool:
 
 
 def rows_in(path: Path) -> Iterator[object]:
-    """Yield parsed JSON values, `JsonLine`s or `TarSample`s, and perhaps a last `ReadFailure`."""
+    """Yield a dict, a `JsonLine`, a `TarSample` or a `ReadFailure` for each row."""
     read = next(read for ending, read in _READERS.items() if path.name.lower().endswith(ending))
+    is_gzip = path.suffix.lower() == ".gz" and read is not _read_tar
     try:
-        with open(path, "rb") as file:
+        with gzip.open(path) if is_gzip else open(path, "rb") as file:
             yield from read(file)
     except ImportError:
         raise
     except Exception as error:  # each library raises its own types
-        yield ReadFailure(str(error).partition("\n")[0])
+        cause = str(error).partition("\n")[0]
+        yield ReadFailure(f"the file cannot be read from here on: {cause}")
 
 
 def row_count(path: Path) -> int | None:

@@ -1,5 +1,7 @@
 """The Parquet file that `scan` writes, its summary, and the journal that lets a scan resume."""
 
+import json
+import re
 import shutil
 import time
 from collections import Counter
@@ -13,11 +15,16 @@ from filelock import FileLock, Timeout
 
 from .readers import import_optional
 
-FORMAT = "hf-fastpatch-lengths/1"
+# Version 1 has the same columns, but it counted a row of which it had left out a part. Its results
+# open, but their metadata never equals a new scan's, so they are neither resumed nor reused.
+FORMAT = "hf-fastpatch-lengths/2"
+_READABLE_FORMATS = (b"hf-fastpatch-lengths/1", FORMAT.encode())
 Metadata = dict[str, str]
 _ROWS_PER_PIECE, _SECONDS_PER_PIECE = 20_000, 5
 _PERCENTILES = (50, 90, 99)
-_BARS, _WIDEST_BAR, _ERRORS_SHOWN = 10, 40, 5
+_BARS, _WIDEST_BAR, _CAUSES_SHOWN, _CAUSES_COUNTED = 10, 40, 10, 1000
+# What differs between errors of one cause: names of files, numbers, and details of JSON.
+_PARTICULARS = re.compile(r"(?<=no file ).*|(?<=not valid JSON).*|(?<!\S)\S*(?:[/\\\d]|\.\w)\S*")
 
 
 class SampleLength(NamedTuple):
@@ -39,7 +46,7 @@ def metadata_in(path: Path) -> Metadata | None:
     with suppress(OSError, ValueError), open(path, "rb") as file:
         if file.read(4) == b"PAR1":
             metadata = import_optional("pyarrow.parquet").read_schema(file).metadata or {}
-            if metadata.get(b"format") == FORMAT.encode():
+            if metadata.get(b"format") in _READABLE_FORMATS:
                 return {key.decode(): value.decode() for key, value in metadata.items()}
     return None
 
@@ -129,13 +136,28 @@ def _histogram(lengths: list[int], counts: list[int]) -> list[str]:
     return lines
 
 
+def _errors_by_cause(path: Path) -> list[str]:
+    """A line for each of the commonest causes, with its count and its first sample."""
+    counts, examples, failures = Counter[str](), dict[str, str](), 0
+    for batch in batches_in(path):
+        for row in batch.filter(batch["error"].is_valid()).to_pylist():
+            cause, failures = _PARTICULARS.sub("", row["error"]), failures + 1
+            if cause not in examples and len(examples) < _CAUSES_COUNTED:
+                examples[cause] = "{file}, row {row}: {error}".format(**row)
+            if cause in examples:
+                counts[cause] += 1
+    shown = counts.most_common(_CAUSES_SHOWN)
+    lines = [f"{count:,} failed like {examples[cause]}" for cause, count in shown]
+    if others := failures - sum(count for _, count in shown):
+        lines.append(f"{others:,} failed for other causes")
+    return lines
+
+
 def summary(path: Path, max_length: int | None) -> tuple[list[str], int]:
     """The lines that describe a result to the user, and the number of samples that failed."""
-    tally, errors = Counter[int | None](), list[str]()
+    tally = Counter[int | None]()
     for batch in batches_in(path):
         tally.update(batch["tokens"].to_pylist())
-        bad = batch.filter(batch["error"].is_valid()).slice(0, _ERRORS_SHOWN - len(errors))
-        errors += ["{file}, row {row}: {error}".format(**row) for row in bad.to_pylist()]
     failures, lines = tally[None], []
     if lengths := sorted(length for length in tally if length is not None):
         counts = [tally[length] for length in lengths]
@@ -144,10 +166,12 @@ def summary(path: Path, max_length: int | None) -> tuple[list[str], int]:
         shares = [f"{p}% up to {lengths[rank]:,}" for p, rank in ranks.items()]
         lines = [f"{'Tokens':>15} {'Samples':>18}", *_histogram(lengths, counts)]
         lines.append(f"Shortest {lengths[0]:,}; {'; '.join(shares)}; longest {lengths[-1]:,}")
+    if not json.loads((metadata_in(path) or {}).get("settings", "{}")).get("decode"):
+        lines.append("Truncated images and videos are found only with --decode.")
     last = [f"{tally.total():,} samples in {path}"]
     if max_length:
         over = sum(tally[length] for length in lengths if length > max_length)
         last.append(f"{over:,} over {max_length:,} tokens")
     if failures:
         last.append(f"{failures:,} failed, as the column `error` says")
-    return [*errors, *lines, "; ".join(last)], failures
+    return [*_errors_by_cause(path), *lines, "; ".join(last)], failures

@@ -1,17 +1,22 @@
 """Turns the paths that a user names into shards, and shards into samples, in a fixed order."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import huggingface_hub
+
 from ..sources.search import FileSearch, is_media, is_video_name, media_suffixes
-from .readers import is_data_file, rows_in
+from .readers import CSV_SUFFIXES, is_data_file, rows_in
 from .result_file import metadata_in
 
 _MEDIA_PER_SHARD = 256
 _METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_TEXT_COLUMNS = {"messages", "conversations", "conversation", "prompt", "instruction", "question"}
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 class Sample(NamedTuple):
@@ -38,8 +43,29 @@ class Shard(NamedTuple):
         return islice(samples, self.start, None)
 
 
+def local_path(named: Path) -> Path:
+    """The path itself or, for the id of a Hub dataset, the folder that it is downloaded to."""
+    name = named.as_posix()
+    # A mistyped path is not sent to the Hub if its folder exists or it ends like a file's name.
+    is_file_name = is_data_file(named) or named.suffix.lower() in media_suffixes()
+    if not _HUB_ID.fullmatch(name) or os.path.lexists(named.parent) or is_file_name:
+        return named
+    try:
+        return Path(huggingface_hub.snapshot_download(name, repo_type="dataset"))
+    except OSError as error:
+        raise FileNotFoundError(
+            f"{name}: no such file or folder, and the Hub says: {error}"
+        ) from None
+
+
 def _is_dataset(path: Path) -> bool:
-    """Whether it is a data file, and not JSON metadata about a dataset or about one image."""
+    """Whether a file in a folder holds samples, and not labels, a cache or metadata."""
+    if path.name.lower().endswith(CSV_SUFFIXES):
+        first = next(rows_in(path), {})
+        return not isinstance(first, dict) or not _TEXT_COLUMNS.isdisjoint(first)
+    if path.suffix.lower() == ".arrow":  # `datasets` keeps its caches beside what it saved
+        state = path.with_name("state.json")
+        return state.is_file() and os.fsencode(f'"{path.name}"') in state.read_bytes()
     if path.suffix.lower() != ".json":
         return is_data_file(path)
     stems = path.with_suffix(""), *map(path.with_suffix, (".jpg", ".jpeg", ".png", ".webp", ".mp4"))
@@ -54,6 +80,12 @@ def data_files_in(folder: Path) -> list[Path]:
     ]
 
 
+def file_states(shard: Shard) -> bytes:
+    """The files' names, sizes and times. Their digest tells whether the data has changed."""
+    states = ((p, os.stat(p) if os.path.exists(p) else os.lstat(p)) for p in shard.paths)
+    return b"".join(os.fsencode(f"{p}\0{s.st_size}\0{s.st_mtime_ns}\0") for p, s in states)
+
+
 def shards_of(paths: Sequence[Path], search: FileSearch) -> Iterator[Shard]:
     """A folder stands for its data files. If it has none, it stands for its images and videos."""
     for named in dict.fromkeys(paths):
@@ -62,7 +94,7 @@ def shards_of(paths: Sequence[Path], search: FileSearch) -> Iterator[Shard]:
         if not named.is_dir():
             if not is_data_file(named) and not is_media(named):
                 raise ValueError(
-                    f"{named} is not Parquet, JSON, JSON Lines, a tar file, an image or a video"
+                    f"{named} is not Parquet, Arrow, JSON, CSV, a tar file, an image or a video"
                 )
             yield Shard((named,))
         elif files := data_files_in(named):

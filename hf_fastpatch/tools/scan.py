@@ -20,7 +20,7 @@ from ..lengths.counting import ids_of
 from ..lengths.layouts import DatasetLayout, JsonObject
 from ..lengths.readers import import_optional, is_data_file, row_count
 from ..lengths.result_file import FORMAT, Journal, SampleLength, metadata_in, open_journal
-from ..lengths.shards import Sample, Shard, shards_of
+from ..lengths.shards import Sample, Shard, file_states, shards_of
 from ..processors.class_state import state_of
 from ..processors.full import parts_of
 from ..processors.inputs.images import loader_for
@@ -134,9 +134,7 @@ def _survey(
             remarks += filter(None, [layout.check(shard)])
             count = row_count(shard.paths[0])
         total, is_known = total + (count or 0), is_known and count is not None
-        for path in shard.paths:
-            state = os.stat(path) if os.path.exists(path) else os.lstat(path)
-            digest.update(os.fsencode(f"{path}\0{state.st_size}\0{state.st_mtime_ns}\0"))
+        digest.update(file_states(shard))
     warn(*remarks[:_REMARKS_SHOWN])
     return digest.hexdigest(), total if is_known else None
 

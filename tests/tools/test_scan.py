@@ -258,7 +258,7 @@ def test_the_summary_and_the_stamp(scan, expected, capsys):
     assert f"Shortest {lengths[0]}; 50% up to {lengths[1]}; 90% up to {lengths[2]}" in printed
     assert f"1 over {lengths[1]} tokens" in printed and printed.count(" 1 ####") == 3
     stamp = lengths_file.metadata_in(Path("out.parquet"))
-    assert stamp["format"] == "hf-fastpatch-lengths/1"
+    assert stamp["format"] == "hf-fastpatch-lengths/2"
     assert json.loads(stamp["settings"])["processors"][0]["patch_size"] == 16
     smaller = scan("data/a.jsonl", "--max-pixels", "70000", "--overwrite")
     assert max(row["vision_tokens"] for row in smaller) <= 70000 / 32**2
