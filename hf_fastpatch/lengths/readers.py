@@ -159,7 +159,8 @@ def _cell_value(column: str, cell: str) -> object:
 
 def _csv_row(columns: list[str], cells: list[str]) -> object:
     if len(cells) < len(columns) or any(cells[len(columns) :]):
-        return ReadFailure(f"it has {len(cells)} cell(s), and the header has {len(columns)}")
+        header = ", ".join(columns)
+        return ReadFailure(f"it has {len(cells)} cell(s), and the file's header is: {header}")
     try:
         "".join(cells).encode()
         return {name: _cell_value(name, cell) for name, cell in zip(columns, cells, strict=False)}
@@ -169,13 +170,20 @@ def _csv_row(columns: list[str], cells: list[str]) -> object:
         return ReadFailure("a cell with a list of turns or files is not valid JSON")
 
 
-def _read_csv(file: BinaryIO) -> Iterator[object]:
+def _csv_lines(text: TextIO) -> Iterator[list[str]]:
+    """The cells of each line, from the header on. Excel may name the delimiter above that."""
     csv.field_size_limit(_LONGEST_CELL)
+    filled = (line for line in text if line.strip(_BLANK + ",;") and not line.startswith("sep="))
+    header = next(filled, "")
+    delimiter = max(",;\t|", key=header.count)
+    is_spaced = f"{delimiter} " in header
+    lines = chain([header], text)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+
+
+def _read_csv(file: BinaryIO) -> Iterator[object]:
     with _as_text(file, newline="") as text:
-        header = next((line for line in text if line.strip(_BLANK + ",;")), "")
-        lines = csv.reader(
-            chain([header], text), delimiter=max(",;\t|", key=header.count), strict=True
-        )
+        lines = _csv_lines(text)
         columns = [name.strip() for name in next(lines)]
         while columns and not columns[-1]:
             columns.pop()
@@ -216,12 +224,22 @@ def is_data_file(path: Path) -> bool:
     return path.name.lower().endswith(tuple(_READERS))
 
 
+def _unzipped(path: Path) -> Any:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else open(path, "rb")
+
+
+def csv_columns(path: Path) -> list[str]:
+    """The names in a CSV file's header, or none if it cannot be read."""
+    with suppress(Exception), _as_text(_unzipped(path), newline="") as text:
+        return [name.strip() for name in next(_csv_lines(text))]
+    return []
+
+
 def rows_in(path: Path) -> Iterator[object]:
     """Yield a dict, a `JsonLine`, a `TarSample` or a `ReadFailure` for each row."""
     read = next(read for ending, read in _READERS.items() if path.name.lower().endswith(ending))
-    is_gzip = path.suffix.lower() == ".gz" and read is not _read_tar
     try:
-        with gzip.open(path) if is_gzip else open(path, "rb") as file:
+        with open(path, "rb") if read is _read_tar else _unzipped(path) as file:
             yield from read(file)
     except ImportError:
         raise

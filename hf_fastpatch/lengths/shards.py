@@ -10,7 +10,7 @@ from typing import NamedTuple
 import huggingface_hub
 
 from ..sources.search import FileSearch, is_media, is_video_name, media_suffixes
-from .readers import CSV_SUFFIXES, is_data_file, rows_in
+from .readers import CSV_SUFFIXES, csv_columns, is_data_file, rows_in
 from .result_file import metadata_in
 
 _MEDIA_PER_SHARD = 256
@@ -61,8 +61,7 @@ def local_path(named: Path) -> Path:
 def _is_dataset(path: Path) -> bool:
     """Whether a file in a folder holds samples, and not labels, a cache or metadata."""
     if path.name.lower().endswith(CSV_SUFFIXES):
-        first = next(rows_in(path), {})
-        return not isinstance(first, dict) or not _TEXT_COLUMNS.isdisjoint(first)
+        return not _TEXT_COLUMNS.isdisjoint(csv_columns(path))
     if path.suffix.lower() == ".arrow":  # `datasets` keeps its caches beside what it saved
         state = path.with_name("state.json")
         return state.is_file() and os.fsencode(f'"{path.name}"') in state.read_bytes()

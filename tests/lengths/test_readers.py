@@ -63,6 +63,11 @@ def test_csv_as_spreadsheets_and_pandas_save_it(encoding, delimiter, cell):
     assert read("a.csv", text.encode(encoding)) == ROWS
 
 
+def test_spaces_in_csv_are_text_unless_the_header_has_them_too():
+    assert read("a.csv", "sep=;\nprompt;image\n Hi;a") == [{"prompt": " Hi", "image": "a"}]
+    assert read("a.csv", 'image, prompt\na, "Hi, you"') == [{"prompt": "Hi, you", "image": "a"}]
+
+
 def test_a_bad_csv_row_costs_no_other():
     long = "x" * 200_000
     *bad, good = read("a.csv", f"prompt,images\na,b,c\na\nà,\na,[b\n{long},".encode("cp1252"))
@@ -79,7 +84,7 @@ def test_a_folder_leaves_out_labels_and_caches():
     datasets.DatasetDict(test=split.select([2]), train=split).save_to_disk("saved")
     datasets.load_from_disk("saved").map(lambda _: {"more": 1})
     assert list(Path("saved").glob("*/cache-*.arrow"))
-    Path("saved/labels.csv").write_text("image,label\n0.jpg,cat\n")
+    Path("saved/labels.csv").write_bytes(b"image,label\n0.jpg,caf\xe9\n")
     Path("saved/valid.csv").write_bytes(as_csv().encode())
     rows = [row for path in data_files_in(Path("saved")) for row in rows_in(path)]
     assert rows == ROWS[2:] + ROWS * 2

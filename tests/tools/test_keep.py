@@ -2,6 +2,7 @@
 
 import json
 import os
+import tarfile
 from pathlib import Path
 
 import huggingface_hub
@@ -68,6 +69,17 @@ def test_a_saved_dataset_keeps_its_images(scan, capsys):
     (kept,) = datasets.Dataset.from_parquet("kept.parquet", cache_dir="cache")
     assert kept["images"][0].tobytes() == saved[0]["images"][0].tobytes()
     assert kept["num_tokens"] == read("out.parquet")[0]["tokens"]
+
+
+def test_media_files_and_tars(scan):
+    picture(64, 96).save("0.jpg")
+    with tarfile.open("a.tar", "w") as archive:
+        archive.add("0.jpg")
+    assert scan("0.jpg", "a.tar", "--keep", "kept.parquet") == 0
+    empty = {"image": None, "__key__": None, "jpg": None}
+    empty["num_tokens"] = read("out.parquet")[0]["tokens"]
+    packed = {"__key__": "0", "jpg": Path("0.jpg").read_bytes()}
+    assert read("kept.parquet") == [empty | {"image": "0.jpg"}, empty | packed]
 
 
 def test_mixed_types_need_json_lines(scan, capsys):
