@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 import warnings
 from collections.abc import Sequence
@@ -18,6 +19,15 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _rate(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
 
 
 def _json_object(text: str) -> dict[str, object]:
@@ -37,6 +47,25 @@ def _add_dataset_options(command: argparse.ArgumentParser) -> None:
     layout.add_argument("--fetch-urls", action="store_true", help="download the URLs in rows")
     text = "for apply_chat_template"
     layout.add_argument("--kwargs", type=_json_object, default={}, metavar="JSON", help=text)
+
+
+def _add_rule_options(command: argparse.ArgumentParser) -> None:
+    rule = command.add_argument_group("sizes and frames")
+    text = "size every row's media with that library first, as verl does"
+    rule.add_argument("--qwen-vl-utils", action="store_true", help=text)
+    rule.add_argument("--fps", type=_rate, metavar="RATE", help="frames per second of a video file")
+    for name, text in {
+        "num-frames": "frames of each video file, in place of a rate",
+        "max-frames": "most frames of a video file",
+        "video-min-pixels": "the video processor's fewest pixels",
+        "video-max-pixels": "its most: per frame for Qwen2-VL, and per video for Qwen3-VL",
+    }.items():
+        rule.add_argument(f"--{name}", type=_positive, metavar="N", help=text)
+
+
+def _add_trust(command: argparse.ArgumentParser) -> None:
+    text = "run the processor code that the checkpoint holds"
+    command.add_argument("--trust-remote-code", action="store_true", help=text)
 
 
 def _add_ray(command: argparse.ArgumentParser) -> None:
@@ -90,8 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument(
         "--limit", type=_positive, metavar="N", help="check only the first N samples"
     )
-    text = "run the processor code that the checkpoint holds"
-    verify.add_argument("--trust-remote-code", action="store_true", help=text)
+    _add_trust(verify)
     _add_dataset_options(verify)
 
     scan = command("scan", "Count the tokens of each sample of a dataset, and find bad ones.", None)
@@ -103,6 +131,8 @@ def _parser() -> argparse.ArgumentParser:
     scan.add_argument("--overwrite", action="store_true", help="replace an earlier result")
     _add_ray(scan)
     _add_dataset_options(scan)
+    _add_rule_options(scan)
+    _add_trust(scan)
 
     run = command("run", "Preprocess files into one safetensors file each.", "qwen3-vl")
     run.add_argument("paths", nargs="+", type=Path, metavar="FILE_OR_FOLDER")

@@ -5,6 +5,7 @@ Each returns the exit status. `exec` is not here, because this module imports to
 
 import sys
 from argparse import Namespace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,6 +19,7 @@ from ..hub import exporting
 from ..hub.checkpoints import Checkpoint
 from ..lengths.layouts import DatasetLayout
 from ..lengths.result_file import summary
+from ..lengths.rule import CountingRule
 from ..report.messages import printable
 from ..sources.search import FileSearch
 from ..tools.run import ResultWriter
@@ -96,6 +98,7 @@ def verify(args: Namespace) -> int:
 
 
 def scan(args: Namespace) -> int:
+    rule = CountingRule(**{field.name: getattr(args, field.name) for field in fields(CountingRule)})
     search = scan_datasets(
         args.paths,
         args.output,
@@ -104,6 +107,8 @@ def scan(args: Namespace) -> int:
         revision=args.revision,
         min_pixels=args.min_pixels,
         max_pixels=args.max_pixels,
+        rule=rule,
+        trust_remote_code=args.trust_remote_code,
         template_kwargs=args.kwargs,
         decode=args.decode,
         processes=args.workers,
@@ -112,7 +117,7 @@ def scan(args: Namespace) -> int:
         warn=_complain,
     )
     lines, failures = summary(args.output, args.max_length)
-    _say(*search.remarks(), *lines)
+    _say(*search.remarks(), rule.description(), *lines)
     return int(bool(failures or search.unreadable))
 
 

@@ -237,6 +237,12 @@ def load_full_processor(
     if not hasattr(loaded, "image_processor") or not getattr(loaded, "chat_template", None):
         raise ValueError(f"{source} has no processor with a chat template and images")
     if min_pixels or max_pixels:
-        resized = Checkpoint(source, revision, min_pixels=min_pixels, max_pixels=max_pixels)
+        resized = Checkpoint(
+            source,
+            revision,
+            min_pixels=min_pixels,
+            max_pixels=max_pixels,
+            trust_remote_code=trust_remote_code,
+        )
         loaded.image_processor = resized.image
     return loaded

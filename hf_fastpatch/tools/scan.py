@@ -20,6 +20,7 @@ from ..lengths.counting import ids_of
 from ..lengths.layouts import DatasetLayout, JsonObject
 from ..lengths.readers import import_optional, is_data_file, row_count
 from ..lengths.result_file import FORMAT, Journal, SampleLength, metadata_in, open_journal
+from ..lengths.rule import CountingRule
 from ..lengths.shards import Sample, Shard, shards_of
 from ..processors.class_state import state_of
 from ..processors.full import parts_of
@@ -51,6 +52,7 @@ class SampleCounter:
     layout: DatasetLayout
     template_kwargs: JsonObject
     decode: bool
+    rule: CountingRule
 
     @cached_property
     def _vision_ids(self) -> set[int]:
@@ -75,7 +77,9 @@ class SampleCounter:
         try:
             messages, kwargs = self.layout.conversation(sample)
             self._open_images(messages)
-            ids = ids_of(self.processor, messages, self.template_kwargs | kwargs, self.decode)
+            kwargs = self.template_kwargs | kwargs
+            messages, kwargs = self.rule.applied(self.processor, messages, kwargs, self.decode)
+            ids = ids_of(self.processor, messages, kwargs, self.decode)
         except Exception as error:  # one bad sample must not stop the others
             return _failed(sample, describe_error(error))
         vision_tokens = sum(map(ids.count, self._vision_ids))
@@ -92,6 +96,7 @@ class SampleCounter:
         return {
             "decode": self.decode,
             "kwargs": self.template_kwargs,
+            "rule": self.rule.settings(),
             "processors": [settings_of(each) for each in parts_of(processor) if each is not None],
             "template_and_vocabulary": hashlib.sha256(json.dumps(text).encode()).hexdigest(),
             "columns": layout.named_columns,
@@ -164,6 +169,8 @@ def scan_datasets(
     revision: str | None,
     min_pixels: int | None,
     max_pixels: int | None,
+    rule: CountingRule,
+    trust_remote_code: bool,
     template_kwargs: JsonObject,
     decode: bool,
     processes: int | None,
@@ -182,9 +189,13 @@ def scan_datasets(
         raise FileExistsError(f"{output} exists, and is not a result of scan; name another output")
     source, total = _survey(shards_of(paths, search), layout, warn)
     warn(*search.unreadable)
-    processor = load_full_processor(model, revision, min_pixels, max_pixels)
-    counter = SampleCounter(processor, layout, template_kwargs, decode)
-    settings = json.dumps({"model": model, "revision": revision, **counter.settings()})
+    processor = load_full_processor(
+        model, revision, min_pixels, max_pixels, trust_remote_code=trust_remote_code
+    )
+    rule.configure(processor, template_kwargs)
+    counter = SampleCounter(processor, layout, template_kwargs, decode, rule)
+    checkpoint = {"model": model, "revision": revision, "trust_remote_code": trust_remote_code}
+    settings = json.dumps(checkpoint | counter.settings())
     metadata = {"format": FORMAT, "source": source, "settings": settings, "made_by": made_by()}
     if earlier and not overwrite:
         if earlier != metadata:

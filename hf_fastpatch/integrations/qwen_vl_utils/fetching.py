@@ -128,7 +128,7 @@ def _loader(module: ModuleType) -> Loader:
     return Loader(_LIBRARY, partial(fetch_url, module), decode)
 
 
-def _opened(module: ModuleType, source: object) -> Image.Image:
+def opened_image(module: ModuleType, source: object) -> Image.Image:
     try:
         return source if isinstance(source, Image.Image) else open_image(source, _loader(module))
     except BadImageData as error:
@@ -151,7 +151,7 @@ def _resizable(module: ModuleType, name: str, image: Image.Image) -> _Resizable:
 
 
 def fetch_image(call: LibraryCall, element: Element) -> object:
-    opened = _opened(call.module, element[key := image_key(element)])
+    opened = opened_image(call.module, element[key := image_key(element)])
     name = opened.name if isinstance(opened, FileImage) else "an image"
     image = _resizable(call.module, name, opened)
     try:
@@ -242,7 +242,7 @@ def fetch_frames(fetch_frame: Fetch, call: LibraryCall, element: Element) -> obj
     )
 
 
-def _read(
+def read_lazily(
     module: ModuleType, source: object, file: Location | None, element: Element
 ) -> tuple[_LazyVideo, dict[str, object], float]:
     """What the library's torchcodec reader returns, with frames that are not decoded yet."""
@@ -268,7 +268,7 @@ def fetch_file(file: Location | None, call: LibraryCall, element: Element) -> ob
     }
     # None of the library's readers takes an opened decoder or animation, so ours replaces them all.
     for backend in ["torchcodec"] if file and is_locatable(source) else readers:
-        readers[backend] = partial(_read, call.module, source, file)
+        readers[backend] = partial(read_lazily, call.module, source, file)
     return _with_our_resize(call, {**element, "video": name}, name, VIDEO_READER_BACKENDS=readers)
 
 

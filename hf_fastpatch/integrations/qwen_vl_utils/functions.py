@@ -287,7 +287,7 @@ def _wrapped(wrapper: Fetch, function: Fetch) -> Fetch:
 
 
 @cache
-def _package() -> ModuleType:
+def package() -> ModuleType:
     try:
         with fork_lock:
             return import_module("qwen_vl_utils")
@@ -318,4 +318,4 @@ def process_vision_info(conversations: object, *args: object, **kwargs: object) 
         >>> images[0].size, videos
         ((644, 476), None)
     """
-    return _wrapped(vision_info, _package().process_vision_info)(conversations, *args, **kwargs)
+    return _wrapped(vision_info, package().process_vision_info)(conversations, *args, **kwargs)

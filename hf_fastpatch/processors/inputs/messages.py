@@ -19,6 +19,7 @@ _INSTEAD = {
     "fps": "give the call `fps`",
     **dict.fromkeys(("sample_fps", "raw_fps"), "give the call `video_metadata`"),
 }
+QWEN_VL_UTILS_KEYS = frozenset(_INSTEAD)
 
 
 def listed(value: Any) -> Any:
