@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import ModelCardData, metadata_load
 
 from .. import __version__
-from .checkpoints import pixel_budget
+from ..processors.configs import pixel_budget
 from .presets import PRESETS
 
 _PACKAGE = Path(__file__).parent.parent

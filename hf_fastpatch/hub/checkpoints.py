@@ -1,7 +1,6 @@
 """A checkpoint's image and video processors, from transformers' Auto classes or from a preset."""
 
 import copy
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -14,6 +13,7 @@ from ..attach.switching import enable
 from ..plan.plans import MAX_OUTPUT_VALUES
 from ..processors import compat
 from ..processors.classes import ours_for
+from ..processors.configs import budget_settings, pixel_budget, settings_of
 from ..processors.explain import explain
 from ..processors.families import family_named
 from .presets import PRESETS
@@ -24,25 +24,6 @@ _WITHOUT_EFFECT = (
     *("auto_map", "image_processor_type", "processor_class", "video_processor_type"),
     *("data_format", "default_to_square"),
 )
-
-
-def settings_of(processor: MediaProcessor) -> dict[str, Any]:
-    return json.loads(processor.to_json_string())
-
-
-def pixel_budget(settings: dict[str, Any]) -> tuple[Any, Any]:
-    """The fewest and the most pixels of a resized image, as the config has them, or None."""
-    size = settings.get("size") or {}
-    return (
-        settings.get("min_pixels") or size.get("shortest_edge"),
-        settings.get("max_pixels") or size.get("longest_edge"),
-    )
-
-
-def budget_settings(fewest: int, most: int) -> dict[str, Any]:
-    """A pixel budget in both of its spellings, since versions of transformers read either."""
-    size = {"shortest_edge": fewest, "longest_edge": most}
-    return {"min_pixels": fewest, "max_pixels": most, "size": size}
 
 
 def _in_effect(settings: dict[str, Any]) -> dict[str, Any]:

@@ -15,17 +15,15 @@ from transformers import AutoImageProcessor, AutoProcessor, AutoVideoProcessor
 from ..attach.switching import enable
 from ..bundle.packing import LOADER, PACKAGE, Files, code_files, platforms_in
 from ..common.equality import identical
+from ..processors.configs import budget_settings, pixel_budget, settings_of
 from ..processors.saving import MODULE, auto_map, derives_from_our_class
 from ..scope import upstream_only
 from .cards import card_for, inherited_metadata
 from .checkpoints import (
     Checkpoint,
     MediaProcessor,
-    budget_settings,
     differing_settings,
-    pixel_budget,
     reporting,
-    settings_of,
     source_kind,
     upstream_equivalent,
 )

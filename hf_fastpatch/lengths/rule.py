@@ -8,11 +8,11 @@ from typing import Any
 
 from transformers import ProcessorMixin
 
-from ..hub.checkpoints import budget_settings, pixel_budget, settings_of
 from ..integrations.qwen_vl_utils.fetching import tidied
 from ..integrations.qwen_vl_utils.functions import package, process_vision_info
 from ..integrations.qwen_vl_utils.sizes import blank_image, blank_video
 from ..processors import compat
+from ..processors.configs import budget_settings, pixel_budget, settings_of
 from ..processors.families import family_named
 from ..processors.inputs.messages import QWEN_VL_UTILS_KEYS
 from .keywords import SAMPLING_KEYWORDS, check_keywords, given_keywords

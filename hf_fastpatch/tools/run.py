@@ -15,7 +15,8 @@ from tqdm import tqdm
 from ..common.caching import Cache
 from ..common.equality import identical
 from ..common.threads import parallel_map
-from ..hub.checkpoints import Checkpoint, MediaProcessor, differing_settings, settings_of
+from ..hub.checkpoints import Checkpoint, MediaProcessor, differing_settings
+from ..processors.configs import settings_of
 from ..processors.families import LOCAL_VALUES_KEY
 from ..processors.fused.settings import layout_of
 from ..report.switches import is_strict

@@ -15,7 +15,7 @@ from transformers import ProcessorMixin
 
 from ..attach.switching import enable
 from ..common.threads import cores
-from ..hub.checkpoints import load_full_processor, settings_of
+from ..hub.checkpoints import load_full_processor
 from ..lengths.counting import ids_of
 from ..lengths.layouts import DatasetLayout, JsonObject
 from ..lengths.readers import import_optional, is_data_file, row_count
@@ -23,6 +23,7 @@ from ..lengths.result_file import FORMAT, Journal, SampleLength, metadata_in, op
 from ..lengths.rule import CountingRule
 from ..lengths.shards import Sample, Shard, shards_of
 from ..processors.class_state import state_of
+from ..processors.configs import settings_of
 from ..processors.full import parts_of
 from ..processors.inputs.images import loader_for
 from ..report.switches import is_strict
