@@ -5,6 +5,7 @@ Each returns the exit status. `exec` is not here, because this module imports to
 
 import sys
 from argparse import Namespace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,6 +20,7 @@ from ..hub.checkpoints import Checkpoint
 from ..lengths.keeping import check_target, keep_rows
 from ..lengths.layouts import DatasetLayout
 from ..lengths.result_file import summary
+from ..lengths.rule import CountingRule
 from ..lengths.shards import local_path
 from ..report.messages import printable
 from ..sources.search import FileSearch
@@ -103,6 +105,7 @@ def scan(args: Namespace) -> int:
     paths = list(map(local_path, args.paths))
     if args.keep:
         check_target(args.keep, paths, args.output, args.overwrite)
+    rule = CountingRule(**{field.name: getattr(args, field.name) for field in fields(CountingRule)})
     search = scan_datasets(
         paths,
         args.output,
@@ -111,6 +114,8 @@ def scan(args: Namespace) -> int:
         revision=args.revision,
         min_pixels=args.min_pixels,
         max_pixels=args.max_pixels,
+        rule=rule,
+        trust_remote_code=args.trust_remote_code,
         template_kwargs=args.kwargs,
         decode=args.decode,
         processes=args.workers,
@@ -120,7 +125,7 @@ def scan(args: Namespace) -> int:
         say=_say,
     )
     lines, failures = summary(args.output, args.max_length)
-    _say(*search.remarks(), *lines)
+    _say(*search.remarks(), rule.description(), *lines)
     if args.keep:
         kept = keep_rows(paths, args.output, args.keep, args.max_length)
         _say(f"Kept {kept:,} samples in {args.keep}")

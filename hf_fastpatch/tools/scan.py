@@ -15,16 +15,18 @@ from transformers import ProcessorMixin
 
 from ..attach.switching import enable
 from ..common.threads import cores
-from ..hub.checkpoints import load_full_processor, settings_of
+from ..hub.checkpoints import load_full_processor
 from ..lengths.accounting import TemplateCheck
 from ..lengths.counting import ids_of
 from ..lengths.frame_lists import with_all_listed_frames
 from ..lengths.layouts import ColumnUsage, DatasetLayout, describe_usage
 from ..lengths.readers import import_optional, is_data_file, row_count
 from ..lengths.result_file import FORMAT, Journal, SampleLength, metadata_in, open_journal
+from ..lengths.rule import CountingRule
 from ..lengths.shards import Sample, Shard, file_states, shards_of
 from ..lengths.turns import JsonObject
 from ..processors.class_state import state_of
+from ..processors.configs import settings_of
 from ..processors.full import parts_of
 from ..processors.inputs.images import loader_for
 from ..report.switches import is_strict
@@ -55,6 +57,7 @@ class SampleCounter:
     layout: DatasetLayout
     template_kwargs: JsonObject
     decode: bool
+    rule: CountingRule
 
     @cached_property
     def _vision_ids(self) -> set[int]:
@@ -83,6 +86,7 @@ class SampleCounter:
         kwargs = self.template_kwargs | kwargs
         self._template.require_all(messages, kwargs)
         self._open_images(messages)
+        messages, kwargs = self.rule.applied(self.processor, messages, kwargs, self.decode)
         kwargs = with_all_listed_frames(self.processor, messages, kwargs)
         return ids_of(self.processor, messages, kwargs, self.decode)
 
@@ -106,6 +110,7 @@ class SampleCounter:
         return {
             "decode": self.decode,
             "kwargs": self.template_kwargs,
+            "rule": self.rule.settings(),
             "processors": [settings_of(each) for each in parts_of(processor) if each is not None],
             "template_and_vocabulary": hashlib.sha256(json.dumps(text).encode()).hexdigest(),
             "columns": layout.named_columns,
@@ -177,6 +182,8 @@ def scan_datasets(
     revision: str | None,
     min_pixels: int | None,
     max_pixels: int | None,
+    rule: CountingRule,
+    trust_remote_code: bool,
     template_kwargs: JsonObject,
     decode: bool,
     processes: int | None,
@@ -196,9 +203,13 @@ def scan_datasets(
         raise FileExistsError(f"{output} exists, and is not a result of scan; name another output")
     source, total = _survey(shards_of(paths, search), layout, warn)
     warn(*search.unreadable)
-    processor = load_full_processor(model, revision, min_pixels, max_pixels)
-    counter = SampleCounter(processor, layout, template_kwargs, decode)
-    settings = json.dumps({"model": model, "revision": revision, **counter.settings()})
+    processor = load_full_processor(
+        model, revision, min_pixels, max_pixels, trust_remote_code=trust_remote_code
+    )
+    rule.configure(processor, template_kwargs)
+    counter = SampleCounter(processor, layout, template_kwargs, decode, rule)
+    checkpoint = {"model": model, "revision": revision, "trust_remote_code": trust_remote_code}
+    settings = json.dumps(checkpoint | counter.settings())
     metadata = {"format": FORMAT, "source": source, "settings": settings, "made_by": made_by()}
     if earlier and not overwrite:
         if earlier != metadata:
