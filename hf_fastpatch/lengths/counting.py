@@ -27,6 +27,13 @@ def ids_of(
     return ids if isinstance(ids, list) else ids.tolist()
 
 
+def require_full_processor(processor: object) -> None:
+    if not hasattr(processor, "apply_chat_template") or not hasattr(processor, "tokenizer"):
+        raise TypeError(
+            f"{type(processor).__name__} is not a full processor; load one with AutoProcessor"
+        )
+
+
 def _with_index(error: Exception, index: int) -> Exception:
     message = f"conversation {index}: {error}"
     try:
@@ -61,10 +68,7 @@ def count_tokens(
         >>> length == len(inputs["input_ids"][0])
         True
     """
-    if not hasattr(processor, "apply_chat_template") or not hasattr(processor, "tokenizer"):
-        raise TypeError(
-            f"{type(processor).__name__} is not a full processor; load one with AutoProcessor"
-        )
+    require_full_processor(processor)
     processor, lengths = swapped_copy(processor), []
     for index, conversation in enumerate(conversations):
         if isinstance(conversation, (Mapping, str)):

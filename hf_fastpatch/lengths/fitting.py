@@ -11,7 +11,7 @@ from ..processors import compat
 from ..processors.call import Keywords, SubProcessor
 from ..processors.full import GROUPS
 from ..processors.inputs.messages import tidy_conversations
-from .counting import ids_of
+from .counting import ids_of, require_full_processor
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
@@ -203,10 +203,7 @@ def fit_tokens(
         >>> len(processor.apply_chat_template(chat, **kwargs)["input_ids"][0]) <= 64
         True
     """
-    if not hasattr(processor, "apply_chat_template") or not hasattr(processor, "tokenizer"):
-        raise TypeError(
-            f"{type(processor).__name__} is not a full processor; load one with AutoProcessor"
-        )
+    require_full_processor(processor)
     conversation = tidy_conversations(conversation)
     if not isinstance(conversation, (list, tuple)) or not all(
         isinstance(turn, Mapping) for turn in conversation

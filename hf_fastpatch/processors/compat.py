@@ -35,6 +35,8 @@ def class_of(family: Family, library: str = "torch") -> Any:
         family.is_video or not (_SUFFIXES[library] or family is QWEN_IMAGES)
     ):
         return None
+    if (library == "pillow" and not family.has_pillow_twin) or family.since > VERSION:
+        return None
     try:
         package = import_module(f"transformers.models.{family.model}")
     except ImportError:
@@ -49,8 +51,7 @@ def row_of(cls: type) -> tuple[Family, str] | None:
     if (family := family_of(cls)) is None:
         return None
     row = family, "pillow" if uses_pillow(cls) else "torch"
-    fits = family.has_pillow_twin or row[1] == "torch"
-    return row if fits and class_of(*row) is cls else None
+    return row if class_of(*row) is cls else None
 
 
 def backend_of(upstream: type) -> Any:

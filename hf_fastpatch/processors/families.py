@@ -25,6 +25,7 @@ class Family(NamedTuple):
     # What its `preprocess` passes on by position: each sample's count of images, or box labels.
     positional: Literal["counts", "annotations"] | None = None
     has_pillow_twin: bool = True  # the Pillow-based class of the same name fits this row too
+    since: tuple[int, int] = (0, 0)  # the first version of transformers whose class is known to fit
 
     @property
     def is_video(self) -> bool:
@@ -60,7 +61,10 @@ def _planar(model: str, name: str, title: str) -> Family:
 
 
 def _tiled(model: str, name: str, title: str, **fields: Any) -> Family:
-    return _planar(model, f"{name}ImageProcessor", title)._replace(tiled=True, **fields)
+    since = (0, 0) if fields.get("positional") == "annotations" else (5, 4)
+    return _planar(model, f"{name}ImageProcessor", title)._replace(
+        tiled=True, since=since, **fields
+    )
 
 
 QWEN_IMAGES = Family("qwen2_vl", "Qwen2VLImageProcessor", "Qwen-VL (every version)")
@@ -114,7 +118,7 @@ FAMILIES = (
     _planar("dpt", "DPTImageProcessor", "DPT"),
     _planar("llava", "LlavaImageProcessor", "LLaVA"),
     _planar("mobilenet_v2", "MobileNetV2ImageProcessor", "MobileNetV2"),
-    _planar("poolformer", "PoolFormerImageProcessor", "PoolFormer"),
+    _planar("poolformer", "PoolFormerImageProcessor", "PoolFormer")._replace(since=(5, 4)),
     _planar("segformer", "SegformerImageProcessor", "SegFormer"),
     _planar("textnet", "TextNetImageProcessor", "TextNet"),
     _tiled("deepseek_ocr2", "DeepseekOcr2", "DeepSeek-OCR 2", has_pillow_twin=False),

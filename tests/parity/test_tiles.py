@@ -78,9 +78,11 @@ def test_a_batch_of_unequal_images_on_each_engine(model, engine):
     check(model, [WIDE, TALL, TINY], engine, **PT)
 
 
-@pytest.mark.parametrize("model", [name for name, row in ROWS.items() if row.has_pillow_twin])
+@pytest.mark.parametrize(
+    "model", [name for name, row in ROWS.items() if compat.class_of(row, "pillow")]
+)
 def test_the_pillow_based_twins(model):
-    check(model, [WIDE, TALL], cls=compat.class_of(ROWS[model], "pillow") or pytest.skip(), **PT)
+    check(model, [WIDE, TALL], cls=compat.class_of(ROWS[model], "pillow"), **PT)
 
 
 sides = st.integers(20, 300) | st.sampled_from([40, 64, 70, 140, 210])
