@@ -74,7 +74,6 @@ def other_models() -> str:
         "families": "Patches, from one image",
         "planes": "Whole pictures, four at a time",
         "planes-vga": "Whole pictures, one of 480x640",
-        "steps": "Not fused, four at a time",
     }
     rows = []
     for key, title in titles.items():

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import transformers
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -22,6 +21,7 @@ from support import (
     noise,
     picture,
     run_python,
+    stock_class,
     upstream,
     write_mp4,
 )
@@ -147,7 +147,7 @@ def test_verify_fails_on_a_difference_or_a_bad_file(folder, capsys, monkeypatch)
 
 @pytest.mark.parametrize("options", [[], ["--pillow"]])
 def test_verify_a_model_that_is_not_fused(folder, capsys, monkeypatch, options):
-    transformers.DonutImageProcessor(size={"height": 320, "width": 320}).save_pretrained("model")
+    stock_class("Donut")(size={"height": 320, "width": 320}).save_pretrained("model")
     picture(600, 700).save("large.png")
     command = ["verify", "--model", "model", *options]
     monkeypatch.setattr(verify, "_GENERATED", (2, 3, 600, 700))

@@ -29,6 +29,8 @@ MODULES = sorted(
 TAKE_PAIRS = {f"{model}ImageProcessor" for model in ("EfficientLoFTR", "LightGlue", "SuperGlue")}
 # What a class cannot run without, from a frame: its settings, and a call's keywords.
 NEEDS = {
+    # The published size. The default one does not divide the default canvases.
+    "LlavaNextImageProcessor": lambda _: ({"size": {"shortest_edge": 336}, "crop_size": 336}, {}),
     "Ernie4_5_VLMoeVideoProcessor": lambda frame: ({"draw_on_frames": False}, {}),
     "ImageGPTImageProcessor": lambda frame: ({"clusters": frame[0, :8] / 127.5 - 1}, {}),
     "LayoutLMv2ImageProcessor": lambda frame: ({"apply_ocr": False}, {}),

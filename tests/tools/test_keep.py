@@ -126,7 +126,7 @@ def test_errors_are_grouped_by_cause(scan, capsys):
     missing = (row("<image>", images=[name]) for name in ("a.jpg", "my cat.png", "b/7"))
     write("data/a.jsonl", "{cut", *missing, '{"a": }', row("Hi"))
     assert scan("data") == 1
-    first, second, *rest = capsys.readouterr().out.splitlines()
+    _layout, _rule, first, second, *rest = capsys.readouterr().out.splitlines()
     assert first.startswith("3 failed like data/a.jsonl, row 1: there is no file a.jpg")
     assert second.startswith("2 failed like data/a.jsonl, row 0: it is not valid JSON")
     assert "found only with --decode" in "".join(rest) and "failed like" not in "".join(rest)
