@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from support import (
     QWEN3,
     ROOT,
+    TRANSFORMERS,
     Video3,
     assert_same,
     linux_only,
@@ -153,7 +154,9 @@ def test_verify_a_model_that_is_not_fused(folder, capsys, monkeypatch, options):
     monkeypatch.setattr(verify, "_GENERATED", (2, 3, 600, 700))
     assert main(command) == main([*command, "large.png"]) == 0
     said = capsys.readouterr().out
-    assert "1 with identical bytes on the steps engine" in said and "1 of 1 identical" in said
+    # Before 5.4, a Pillow-based class shares no steps, so its own code runs.
+    engine = "upstream" if options and TRANSFORMERS < (5, 4) else "steps"
+    assert f"1 with identical bytes on the {engine} engine" in said and "1 of 1 identical" in said
     assert main([*command, "--max-pixels", "9000"]) == 1
     assert "leave out min and max pixels" in capsys.readouterr().err
 

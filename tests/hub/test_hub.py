@@ -24,6 +24,7 @@ from support import (
     picture,
     run_python,
     stand_in_hub,
+    stock_class,
     upstream,
 )
 from transformers import AutoImageProcessor, AutoProcessor, AutoVideoProcessor
@@ -482,7 +483,9 @@ def test_through_a_mirror_and_then_offline(tmp_path):
     with stand_in_hub.serve(is_mirror=True) as hub:
         hub.repos["me/vit"] = {
             "config.json": b'{"model_type": "vit"}',
-            "preprocessor_config.json": b'{"image_processor_type": "ViTImageProcessor"}',
+            "preprocessor_config.json": json.dumps(
+                {"image_processor_type": stock_class("ViT").__name__}
+            ).encode(),
             "LICENSE": b"Terms",
             "model.safetensors": b"Weights",
         }

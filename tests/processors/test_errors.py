@@ -15,6 +15,7 @@ import transformers
 from PIL import Image
 from support import (
     SIZE_PER_CALL,
+    TRANSFORMERS,
     Fast,
     Pil,
     Video2,
@@ -230,7 +231,9 @@ def test_a_column_of_a_dataset_is_a_batch(checkpoints):
     expected = full(text=text, images=images), stock_class("MaskFormer")()(images)
     assert_parity(rows["image"], clean=images)
     enable()
-    assert_same(full(text=rows["text"], images=rows["image"]), expected[0])
+    # In transformers 4, the model's own `__call__` reads the text before any wrapper of ours.
+    texts = rows["text"] if TRANSFORMERS >= (5, 0) else text
+    assert_same(full(text=texts, images=rows["image"]), expected[0])
     assert_same(stock_class("MaskFormer")()(rows["image"]), expected[1])
 
 
