@@ -22,8 +22,8 @@ DEPENDENCIES = [
     "numpy>=1.26",
     "pillow>=11.2.1",
     "safetensors>=0.4.3",
-    "torch>=2.7",
-    "torchvision>=0.22",
+    "torch>=2.6",
+    "torchvision>=0.21",
     "tqdm",
     "transformers>=4.57,<6",
 ]
@@ -33,7 +33,9 @@ if "musl" not in (sysconfig.get_config_var("HOST_GNU_TYPE") or ""):
     machines = "platform_machine in 'x86_64 AMD64 aarch64 arm64 ARM64'"
     for requirement in ("deflate>=0.9", "kornia-rs>=0.2"):
         DEPENDENCIES.append(f"{requirement}; python_version < '3.15' and {machines}")
-LIMITED_API = not sysconfig.get_config_var("Py_GIL_DISABLED")  # free-threaded Python has none
+# One core serves Python 3.11 and later. The limited API of 3.10 has no buffer protocol, and
+# free-threaded Python has no limited API, so each of those gets a core of its own.
+LIMITED_API = sys.version_info >= (3, 11) and not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 NO_CORE = """

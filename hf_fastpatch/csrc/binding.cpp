@@ -12,7 +12,7 @@
 
 #include "driver.h"
 
-#if defined(_GLIBCXX_RELEASE) && _GLIBCXX_RELEASE >= 11
+#if defined(__linux__) && defined(_GLIBCXX_RELEASE) && _GLIBCXX_RELEASE >= 11
 // The one function that the core would need of a libstdc++ newer than manylinux_2_28 has.
 namespace std {
 void __throw_bad_array_new_length() { throw bad_array_new_length(); }

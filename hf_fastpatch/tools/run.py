@@ -156,8 +156,11 @@ class ResultWriter:
     def _write_one(self, file: FoundFile, scratch: Path) -> str:
         path = file._replace(path=self._base / file.path).absolute()
         target = with_ending(self._output / file.relative, ".safetensors")
+        digest = hashlib.sha256()
         with open(path, "rb") as source:
-            origin = {**self._metadata, "source": hashlib.file_digest(source, "sha256").hexdigest()}
+            while block := source.read(1 << 20):
+                digest.update(block)
+        origin = {**self._metadata, "source": digest.hexdigest()}
         earlier = results.read_header(target)
         has_same_origin = earlier and origin.items() <= earlier.metadata.items()
         if earlier and has_same_origin and not self._differences_from(earlier):

@@ -120,6 +120,7 @@ def write_rows(**changes):
     return arguments["out"]
 
 
+@pytest.mark.platforms
 def test_the_unchanged_calls_are_valid():
     assert (write_bands() == 1).all()
     assert write_planes().sum() == 3 * 64
@@ -239,6 +240,7 @@ def test_the_binding_refuses_rows_that_do_not_fit(changes):
         write_rows(**changes)
 
 
+@pytest.mark.platforms
 @pytest.mark.parametrize(
     "changes",
     [

@@ -84,6 +84,7 @@ def test_the_portable_engine_takes_over_and_says_so_once(monkeypatch, fault):
         assert_parity(picture(90, 130))
 
 
+@pytest.mark.platforms
 @pytest.mark.parametrize(("cls", "dtype"), [(Pil, np.uint8), (Fast, np.float32)])
 def test_exactly_one_variant_matches(cls, dtype):
     processor = ours(cls)

@@ -53,6 +53,7 @@ def is_loaded_by_us(source):
     return bool(ran)
 
 
+@pytest.mark.platforms
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "LA", "P", "1"])
 def test_each_mode_from_memory_and_from_a_file(tmp_path, mode):
     (text := PngImagePlugin.PngInfo()).add_itxt("Title", "Ünï", zip=True)

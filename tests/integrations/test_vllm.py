@@ -6,7 +6,6 @@ import pickle
 import re
 import subprocess
 import sys
-import tomllib
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -351,6 +350,7 @@ def test_a_pooled_tokenizer_is_given_short_runs(vllm, checkpoints, monkeypatch, 
 
 
 def test_the_plugin_is_not_a_general_one_and_imports_nothing():
+    tomllib = pytest.importorskip("tomllib")  # new in Python 3.11
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert [*project["entry-points"]] == ["vllm.platform_plugins"]
     code = (

@@ -55,6 +55,7 @@ def test_float32(engine, threads, images, settings):
     assert_parity(images, engine, Fast, SIZE_PER_CALL, **settings)
 
 
+@pytest.mark.platforms
 def test_float32_infinities_spread_as_upstreams_do(engine):
     pixels = noise(3, 168, 252).astype(np.float32)
     pixels[:, 50::31, 40::37] = np.inf
@@ -90,6 +91,7 @@ def test_extreme_sizes(cls, engine, threads, height, width, fewest, most):
     assert_parity(image, engine, cls, SIZE_PER_CALL, **budget(fewest, most), **kwargs)
 
 
+@pytest.mark.platforms
 @both
 @pytest.mark.parametrize("scale", [3.9, 4.1, 7.9, 8.3, 12.5, 16.4, 31, 33, 70])
 def test_each_way_of_splitting_taps_over_lanes(cls, engine, scale):
@@ -118,6 +120,7 @@ def test_alpamayo(engine):
     assert explain(ours(Fast, ALPAMAYO), picture(1080, 1920))[0].resized == (320, 576)
 
 
+@pytest.mark.platforms
 def test_qwen2_5_vl_and_its_patch_order(engine):
     result = assert_parity(picture(1365, 2048), engine)
     assert result["pixel_values"].shape == (14308, 1176)
@@ -152,6 +155,7 @@ def test_pillow_images_on_borrowed_memory(engine):
     assert_parity(Image.fromarrow(picture(40, 50), "RGB", (50, 40)), engine)
 
 
+@pytest.mark.platforms
 @both
 def test_batch_shapes(cls, engine):
     a, b, c = picture(), picture(90, 33, 1), picture(45, 70, 2)
@@ -159,6 +163,7 @@ def test_batch_shapes(cls, engine):
         assert_parity(images, engine, cls)
 
 
+@pytest.mark.platforms
 @both
 def test_without_resizing(cls, engine, threads):
     assert_parity([picture(56, 84), noise(3, 28, 140)], engine, cls, do_resize=False)
@@ -218,6 +223,7 @@ def test_settings_are_read_at_every_call(cls):
 needs_lanczos = pytest.mark.skipif(not TORCH_HAS_LANCZOS, reason="torchvision has no Lanczos")
 
 
+@pytest.mark.platforms
 @pytest.mark.parametrize(
     ("cls", "dtype"),
     [

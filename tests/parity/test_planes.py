@@ -86,6 +86,7 @@ def test_any_batch(cls, shapes, data):
     assert_parity(cls, inputs, "native" if is_plain else None, **kwargs)
 
 
+@pytest.mark.platforms
 @pytest.mark.parametrize(
     ("model", "kwargs"),
     [
@@ -132,6 +133,7 @@ def test_what_is_not_fused_falls_to_upstreams_code(model, inputs, kwargs):
         assert explain(ours_for(cls)(), inputs, **kwargs)[0].engine in ("steps", "upstream")
 
 
+@pytest.mark.platforms
 def test_floats_nested_lists_and_whole_arrays():
     assert_parity(named("CLIP"), torch.rand(3, 3, 50, 80), do_rescale=False, return_tensors="pt")
     assert_parity(named("Gemma3"), [[picture()], [picture(), picture(30, 20)]])

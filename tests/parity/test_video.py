@@ -96,6 +96,7 @@ def test_sampling_and_metadata(cls, form, kwargs):
     assert_parity([FORMS[form](noise(21, 70, 90, 3))], cls=cls, return_metadata=True, **kwargs)
 
 
+@pytest.mark.platforms
 @both
 def test_the_size_rule_counts_frames(cls):
     for frames in (2, 3, 5, 8, 31):
@@ -109,6 +110,7 @@ def test_the_per_frame_cap(cls):
     assert_parity(noise(6, 200, 300, 3), cls=cls, config=config, cap_pixels_per_frame=True, **ALL)
 
 
+@pytest.mark.platforms
 def test_float_video_at_its_final_size(engine, threads):
     video = clean(noise(5, 64, 96, 3)).float()
     assert_parity([video], engine, Video3, do_resize=False, **ALL)

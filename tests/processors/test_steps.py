@@ -170,6 +170,7 @@ def test_a_tensor_is_resized_as_by_torchvision(layout, threads):
     assert steps_taken(resizer(), batch(layout)) == 1
 
 
+@pytest.mark.platforms
 @pytest.mark.parametrize("size", [(16, 16), (SIZE[0], 100), (100, SIZE[1]), (600, 700)])
 @pytest.mark.parametrize(
     "filter", ["bicubic", *["bilinear"] * INTEGER_BILINEAR, *["lanczos"] * TORCH_HAS_LANCZOS]

@@ -59,6 +59,7 @@ def check(request, checkpoints, served):
     return assert_reads_as
 
 
+@pytest.mark.platforms
 @pytest.mark.parametrize("suffix", ["png", "webp", "tiff", "gif"])
 def test_black_marks_on_a_clear_ground(check, tmp_path, suffix):
     marks = np.zeros((56, 84, 4), np.uint8)
@@ -126,6 +127,7 @@ def test_unreadable_exif_counts_as_none(tmp_path, suffix, exif):
     assert_parity(path, clean=Image.open(path))
 
 
+@pytest.mark.platforms
 @pytest.mark.parametrize("suffix", ["bmp", "tiff", "avif", "ppm", "tga", "jp2", "ico"])
 def test_whatever_pillow_opens(tmp_path, suffix):
     if suffix == "avif" and not features.check("avif"):
@@ -230,6 +232,7 @@ def test_an_opened_file_is_an_ordinary_pillow_image(tmp_path):
     assert_parity(edited, clean=expected)
 
 
+@pytest.mark.platforms
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"exif": orientation(6)}])
 @pytest.mark.sweep(keep_one_in=5)

@@ -56,6 +56,7 @@ _PILLOW = (
 )
 _FLOAT = (
     Variant(fused_from=lambda count: 1 + (count - 1) // 4 * 4),  # AVX2 and AVX-512 builds
+    Variant(fused_from=lambda count: 1 + (count - 1) // 8 * 8),  # Arm with 256-bit SVE
     Variant(fused_from=lambda count: count),  # torch's default capability
     Variant(fused_from=np.ones_like),
     _TORCH_RESIZES,

@@ -5,7 +5,6 @@ The library's code still picks the sizes, the frames and the metadata. Here, `mo
 """
 
 import io
-import operator
 import os
 import threading
 from collections.abc import Callable
@@ -288,4 +287,4 @@ def fetch_all(image: Fetch, video: Fetch, call: LibraryCall, conversations: obje
         conversations, extract_vision_info=extract, fetch_image=postpone, fetch_video=video
     )
     threads = 1 if is_off() else torch.get_num_threads()
-    return (jobs and parallel_map(operator.call, jobs, threads), *rest)
+    return (jobs and parallel_map(lambda job: job(), jobs, threads), *rest)

@@ -80,8 +80,9 @@ def offset_of_rows(content: bytes) -> int | None:
 
 def is_undamaged(content: bytes) -> bool:
     """Whether the chunks with its rows have the right checksums, and it goes on to its end."""
+    of_name = zlib.crc32(b"IDAT")
     return content.endswith(_END) and all(
-        content.startswith(zlib.crc32(data, zlib.crc32(b"IDAT")).to_bytes(4), offset + len(data))
+        content.startswith(zlib.crc32(data, of_name).to_bytes(4, "big"), offset + len(data))
         for offset, data in _chunks(content, b"IDAT")
     )
 

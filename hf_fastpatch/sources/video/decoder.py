@@ -15,7 +15,7 @@ from ...report.messages import has_said, say_once
 from ..locations import Location, utf8_name, why_no_media
 
 # Each of these releases of torch needs a torchcodec of its own. Later ones take the newest.
-_TORCHCODEC_FOR_TORCH = {"2.7": "0.5", "2.8": "0.7", "2.9": "0.9", "2.10": "0.10"}
+_TORCHCODEC_FOR_TORCH = {"2.6": "0.2", "2.7": "0.5", "2.8": "0.7", "2.9": "0.9", "2.10": "0.10"}
 _WITH_ALPHA = re.compile(r"yuva|rgba|bgra|argb|abgr|gbrap|ya\d|ayuv|vuya")
 
 
