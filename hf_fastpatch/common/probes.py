@@ -16,7 +16,7 @@ from contextlib import nullcontext, suppress
 from functools import partial, wraps
 from typing import Any
 
-from ..report.messages import say_once
+from ..report.counting import note_failed_check
 from ..scope import Result, upstream_only
 from .caching import Cache
 
@@ -98,7 +98,7 @@ def probe(key: Hashable, run: Callable[[], Result], warning: str | None = None) 
     torch = _loaded_torch()
     result = results.get((key, torch and torch.get_default_dtype()), partial(_result_or_none, run))
     if warning and not result:
-        say_once(warning)
+        note_failed_check(warning)
     return result
 
 

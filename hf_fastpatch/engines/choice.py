@@ -14,6 +14,7 @@ from ..common.caching import Cache
 from ..common.probes import fork_lock
 from ..plan.plans import CPU, Layout, Plan
 from ..plan.taps import RADIUS
+from ..report.counting import note_failed_check
 from ..report.messages import say_once
 from .engine import Arithmetic, Engine, Forced, forced
 from .native import core
@@ -27,6 +28,7 @@ _KERNEL_INPUTS = (torch.uint8, torch.float32)
 _LARGEST_LAYOUT_FACTOR = 1024
 _OLDEST_FOR_CPU_EXACT = 8, 0  # the integer resize does not compile for an older GPU
 _FORCED_PORTABLE = "HF_FASTPATCH_ENGINE=portable"
+_TORCH_RESIZES = "torch resizes, because the kernel lacks this build's float arithmetic"
 
 
 class Choice(NamedTuple):
@@ -60,7 +62,7 @@ def _triton() -> ModuleType | str:
 
 def _failed_self_check(name: str, how: str) -> Choice:
     reason = f"the {name} engine failed its self-check {how}"
-    say_once(f"{reason}; the portable engine takes over.")
+    note_failed_check(f"{reason}; the portable engine takes over.")
     return _portable(reason)
 
 
@@ -84,8 +86,9 @@ def _choose_on_cpu(arithmetic: Arithmetic, wanted: Forced, layout: Layout | None
     for variant in candidates(ops.library, ops.filter, arithmetic.input_dtype == torch.float32):
         engine = NativeEngine(isa, variant)
         if passes(engine, arithmetic, checked):
-            reason = "torch resizes, because the kernel lacks this build's float arithmetic"
-            return Choice(engine, "native", isa, reason if variant.torch_resizes else None)
+            if variant.torch_resizes:
+                note_failed_check(f"{_TORCH_RESIZES}. The result is the same, but takes longer.")
+            return Choice(engine, "native", isa, _TORCH_RESIZES if variant.torch_resizes else None)
     return _failed_self_check("native", f"against this build of {ops.library}")
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ..scope import current_scope
 from . import ledger
-from .messages import OTHER_REASONS, printable, say_once, tell
+from .messages import OTHER_REASONS, has_said, printable, say_once, tell
 from .tables import Row, Table
 
 # A reason may quote a size or a file's name, so a long run could give any number of them.
@@ -93,6 +93,14 @@ def note_difference(name: str, traits: Sequence[str], upstream: str) -> None:
         "purpose. Set HF_FASTPATCH_STRICT=1 to get theirs. This is said only once.",
         topic="deliberate difference",
     )
+
+
+def note_failed_check(message: str) -> None:
+    """Say that slower code has taken over: in the log, in the summary, and in one warning."""
+    if not has_said(message):
+        _logger.info("%s", message)
+        ledger.add("", ledger.FAILED_CHECK, message, 1)
+        say_once(message)
 
 
 def stats() -> Table[Usage]:

@@ -18,7 +18,7 @@ from .messages import printable
 
 VARIABLE = "HF_FASTPATCH_LEDGER"
 # In the place of an engine's name, these mark the other kinds of entry.
-ON_PURPOSE, COMPARED = "on purpose", "compared: "
+ON_PURPOSE, FAILED_CHECK, COMPARED = "on purpose", "failed check", "compared: "
 
 _COUNTERS = struct.Struct("3d")  # calls, pictures, seconds
 _LABEL = 1000  # bytes of route, engine and reason, which follow the counters

@@ -38,8 +38,9 @@ def _images(number: int) -> str:
 
 def _lines(folder: str) -> list[str]:
     entries = sorted(ledger.entries(folder))
+    failed_checks = sorted({entry[2] for entry in entries if entry[1] == ledger.FAILED_CHECK})
     if ledger.is_marked(folder, COMPARING):
-        return comparison_lines(entries)
+        return failed_checks + comparison_lines(entries)
     on_purpose: Counter[str] = Counter()
     sped_up: Counter[tuple[str, str]] = Counter()
     seconds_of: dict[tuple[str, str], float] = {}
@@ -49,7 +50,7 @@ def _lines(folder: str) -> list[str]:
             on_purpose[reason] += int(calls)
         elif engine == "upstream":
             left.setdefault(route, Counter())[reason] += int(pictures)
-        else:
+        elif engine != ledger.FAILED_CHECK:
             sped_up[route, engine] += int(pictures)
             seconds_of[route, engine] = seconds_of.get((route, engine), 0.0) + seconds
     lines = [
@@ -70,7 +71,7 @@ def _lines(folder: str) -> list[str]:
         causes = ", ".join(cause for cause, _ in on_purpose.most_common())
         count = "1 image differs" if total == 1 else f"{total:,} images differ"
         lines.append(f"{count} on purpose ({causes}); `exec --strict` gives upstream's pixels")
-    return lines
+    return lines + failed_checks
 
 
 def remove(folder: str) -> None:

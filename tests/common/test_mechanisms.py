@@ -83,3 +83,11 @@ def test_a_copy_writes_back_what_the_call_has_set():
     instance.part = "own"
     run_on_copy(instance, lambda copy: setattr(copy, "seen", copy.part), part="replaced")
     assert vars(instance) == {"part": "own", "seen": "replaced"}
+
+
+@pytest.mark.platforms
+@pytest.mark.parametrize("shape", [(1,), (1, 1), (3, 4)])
+def test_tensors_with_a_stride_of_zero_can_be_compared(shape):
+    expanded = torch.tensor(1.5).expand(shape)
+    assert identical(expanded, torch.full(shape, 1.5))
+    assert not identical(expanded, torch.zeros(shape))

@@ -24,15 +24,18 @@ from torchvision.transforms.v2 import functional
 from torchvision.transforms.v2.functional import _geometry
 
 from hf_fastpatch import explain
+from hf_fastpatch.common import probes
 from hf_fastpatch.engines import choice, selfcheck
 from hf_fastpatch.engines.engine import Arithmetic
 from hf_fastpatch.engines.native import axes, core, variants
 from hf_fastpatch.engines.native import engine as native
+from hf_fastpatch.engines.native.pillow_resize import resize_image
+from hf_fastpatch.report import ledger, summary
 
 
 @pytest.fixture(autouse=True)
 def forgetful():
-    clears = axes.integer_axis.cache_clear, choice.choices.clear
+    clears = axes.integer_axis.cache_clear, choice.choices.clear, probes.results.clear
     for clear in clears:
         clear()
     yield
@@ -98,9 +101,40 @@ def test_exactly_one_variant_matches(cls, dtype):
 def test_an_unknown_float_order_leaves_only_the_resize_to_torch(monkeypatch):
     monkeypatch.setattr(variants, "_FLOAT", variants._FLOAT[-1:])
     pixels = noise(45, 70, 3).astype(np.float32)
-    (record,) = explain(ours(), pixels)
+    with pytest.warns(UserWarning, match="torch resizes"):
+        (record,) = explain(ours(), pixels)
     assert record.engine == "native" and "torch resizes" in record.reason
     assert_same(ours()(pixels), upstream()(pixels))
+
+
+def resize_floats():
+    ours()(noise(45, 70, 3).astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("variants_left", "call", "message"),
+    [
+        (
+            {"_FLOAT": variants._FLOAT[-1:]},
+            resize_floats,
+            "torch",
+        ),
+        ({"_FLOAT": ()}, resize_floats, "the native engine"),
+        ({"_PILLOW": ()}, lambda: resize_image(picture(), (20, 20)), "the kernel failed"),
+    ],
+)
+def test_a_self_check_without_a_match_is_in_the_log_and_the_summary(
+    variants_left, call, message, monkeypatch, caplog, capsys
+):
+    for name, value in variants_left.items():
+        monkeypatch.setattr(variants, name, value)
+    monkeypatch.setenv(ledger.VARIABLE, folder := summary.begin())
+    with caplog.at_level("INFO", "hf_fastpatch"), pytest.warns(UserWarning, match=message):
+        call(), call()
+    summary.finish(folder, os.getpid())
+    ledger.forget_pages()
+    assert sum(line.startswith(message) for line in caplog.messages) == 1
+    assert capsys.readouterr().err.splitlines()[-1].startswith(f"hf_fastpatch: {message}")
 
 
 def test_bilinear_through_floats_leaves_only_the_resize_to_torch(monkeypatch):

@@ -18,7 +18,7 @@ from ...common.equality import identical
 from ...common.probes import probed
 from ...common.wrapping import Function, is_replaced, new_without_init
 from ...plan.plans import Frame
-from ...report.messages import say_once
+from ...report.counting import note_failed_check
 from ...sources.downloads import LARGEST_VIDEO
 from ...sources.locations import Location, is_url
 from ...sources.video.decoder import is_decoder, no_decoder, torchcodec_decoders
@@ -82,7 +82,7 @@ def _can_stream(fetch: Any) -> bool:
     owner: Any = type(fetch.__self__)
     if not any(map(is_replaced, readers)) and _streaming_conforms(fetch.__func__, owner, *readers):
         return True
-    say_once("transformers reads video in a way that we cannot match, so videos are decoded whole.")
+    note_failed_check("we cannot match how transformers reads video, so videos are decoded whole.")
     return False
 
 

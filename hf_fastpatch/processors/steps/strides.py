@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ...common.equality import identical
 from ...plan.pictures import Array
-from ...report.messages import say_once
+from ...report.counting import note_failed_check
 from ...sources.kept_memory import SMALLEST_POOLED, kept_array
 from ...sources.views import tensor_view
 
@@ -128,7 +128,7 @@ def output_strides(result: Array, source: object = None) -> OutputStrides | None
 def matches(step: str, actual: Array, expected: Array) -> bool:
     """A step's self-check, on a miniature."""
     if not (is_same := identical(actual, expected) and _strides(actual) == _strides(expected)):
-        say_once(f"our {step} failed its self-check, so transformers' own runs.")
+        note_failed_check(f"our {step} failed its self-check, so transformers' own runs.")
     return is_same
 
 
