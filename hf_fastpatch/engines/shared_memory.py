@@ -7,6 +7,7 @@ process has it open or mapped, whichever process dies or forks. So a buffer that
 idle, and a batch that anyone still holds is never overwritten.
 """
 
+import ctypes
 import mmap
 import os
 import sys
@@ -32,6 +33,7 @@ from ..sources.kept_memory import SMALLEST_POOLED
 
 POOL_BYTES, POOL_BUFFERS = 2 << 30, 32
 _SPARE_BYTES = 2 << 20  # that a leased buffer may keep unused, beyond a quarter of what is used
+_CLOSE_ON_EXEC = 1  # Linux's MFD_CLOEXEC
 _MARK = "_hf_fastpatch_mark"  # an attribute of each storage that we have leased or received
 
 
@@ -41,12 +43,20 @@ class _Mark(NamedTuple):
     address: int = 0  # of the leased memory. `share_memory_` moves a storage away from that
 
 
+def _new_memory_file() -> int:
+    """Ask the C library, because conda's builds of Python lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None).memfd_create(b"hf_fastpatch", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError("cannot create a file in memory")
+    return descriptor
+
+
 class _Buffer:
     def __init__(self, size: int) -> None:
         assert sys.platform == "linux"
         # Only the pages that are written take memory, so it costs nothing to leave room to grow.
         self.size, self.capacity = size, 2 * size
-        self._descriptor = os.memfd_create("hf_fastpatch")
+        self._descriptor = _new_memory_file()
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         os.ftruncate(self._descriptor, self.capacity)
         self.memory = mmap.mmap(self._descriptor, self.capacity)
@@ -121,12 +131,11 @@ if hasattr(os, "register_at_fork"):
 
 def lease(size: int) -> torch.UntypedStorage | None:
     """A storage in a shared buffer. None where the pool is not to be used, or cannot be."""
-    is_possible = hasattr(os, "memfd_create") and get_sharing_strategy() == "file_descriptor"
-    if size < SMALLEST_POOLED or not is_possible or not pool.is_on:
+    if size < SMALLEST_POOLED or not pool.is_on or get_sharing_strategy() != "file_descriptor":
         return None
     try:
         return pool.lease(size)
-    except OSError:  # no /proc, or no descriptors left
+    except (AttributeError, OSError):  # no `memfd_create`, no /proc, or no descriptors left
         return None
 
 

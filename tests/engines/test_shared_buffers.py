@@ -10,6 +10,7 @@ import signal
 import sys
 from multiprocessing import reduction
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -377,15 +378,21 @@ def test_large_batches_need_no_room_in_dev_shm(monkeypatch):
     assert all(holds(batch, n) for n, batch in enumerate(batches(8, concatenated, timeout=20)))
 
 
-def refuse(*_):
-    raise PermissionError
+def c_library(**functions):
+    return lambda _: SimpleNamespace(mallopt=lambda *_: 1, **functions)
+
+
+@pytest.mark.platforms
+def test_a_python_that_lacks_memfd_create(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert all(buffer_of(batch) for batch in batches(3, concatenated))
 
 
 @pytest.mark.parametrize(
     "remove",
     [
-        lambda patch: patch.delattr("os.memfd_create"),
-        lambda patch: patch.setattr("os.memfd_create", refuse),
+        lambda patch: patch.setattr("ctypes.CDLL", c_library()),
+        lambda patch: patch.setattr("ctypes.CDLL", c_library(memfd_create=lambda *_: -1)),
         lambda patch: patch.setattr("fcntl.flock", lambda *_: None),
     ],
     ids=["missing", "refused", "locks-do-nothing"],
