@@ -1,12 +1,15 @@
 """What the call in progress tells the wrappers that it passes through.
 
 A scope is set in a copy of the context, so it cannot outlive its call, even after an interrupt.
-It is not inherited by other threads.
+Free-threaded Python copies the context into each new thread, which may go on to serve other calls.
+So a scope holds only on the thread that has set it, and `carrying_scope` takes it to another.
 """
 
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
+from functools import partial
+from threading import get_ident
 from typing import Any, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
@@ -23,15 +26,29 @@ class Scope(NamedTuple):
     keeps_uint8: bool = False  # the caller wants unscaled bytes, whatever `output_dtype` says
 
 
-_scope = ContextVar("hf_fastpatch", default=Scope())  # noqa: B039 (a tuple is immutable)
-current_scope = _scope.get
+_OUTSIDE_CALLS = Scope()
+_scope = ContextVar("hf_fastpatch", default=(0, _OUTSIDE_CALLS))  # a thread, and its scope
+
+
+def current_scope() -> Scope:
+    thread, scope = _scope.get()
+    return scope if thread == get_ident() else _OUTSIDE_CALLS
+
+
+def _run_with(context: Context, scope: Scope, run: Callable[[], Result]) -> Result:
+    context = context.copy()
+    context.run(_scope.set, (get_ident(), scope))
+    return context.run(run)
 
 
 def run_in_scope(run: Callable[[], Result], **changes: Any) -> Result:
     """Call `run` with some fields of the current scope changed."""
-    context = copy_context()
-    context.run(_scope.set, _scope.get()._replace(**changes))
-    return context.run(run)
+    return _run_with(copy_context(), current_scope()._replace(**changes), run)
+
+
+def carrying_scope(run: Callable[[], Result]) -> Callable[[], Result]:
+    """A function that calls `run` in the present context and scope, on whichever thread."""
+    return partial(_run_with, copy_context(), current_scope(), run)
 
 
 def upstream_only(run: Callable[[], Result]) -> Result:

@@ -56,16 +56,12 @@ def platform_name() -> str:
     return f"{'musl' if is_musl else sys.platform}-{machine}{bits}"
 
 
-def _is_free_threaded() -> bool:
-    return bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
-
-
 def core_tags() -> list[str]:
     """The builds of the core that this Python can load, best first, with a wheel's ABI tags."""
     if sys.implementation.name != "cpython":
         return []
     minor = sys.version_info[1]
-    if _is_free_threaded():  # it finds a core of the stable ABI, and crashes in it
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):  # it would crash in a core of the stable ABI
         abis = [f"cp3{minor}-cp3{minor}t"]
     else:
         abis = [f"cp3{minor}-cp3{minor}", *(f"cp3{oldest}-abi3" for oldest in range(minor, 1, -1))]
@@ -115,11 +111,10 @@ def _check_environment(archive: zipfile.ZipFile) -> None:
             f"this export carries hf_fastpatch {VERSION}, which needs {', '.join(unmet)}; "
             "install what it needs to get its speed"
         )
-    if (sys.implementation.name != "cpython" or _is_free_threaded()) and not _core_in(archive):
-        kind = "free-threaded Python" if _is_free_threaded() else sys.implementation.name
+    if sys.implementation.name != "cpython":
         raise RuntimeError(
-            f"this export carries hf_fastpatch {VERSION}, but no build of it for {kind} "
-            f"{_version_of('python')}; install hf_fastpatch, or use the standard build of CPython"
+            f"this export carries hf_fastpatch {VERSION}, but no build of it for "
+            f"{sys.implementation.name} {_version_of('python')}; use CPython"
         )
 
 

@@ -11,16 +11,15 @@ import sys
 import zipfile
 from collections.abc import Sequence
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 
 from .. import __version__
+from ..engines.native.core import STABLE_ABI_CORES, core_file
 from .loader import REQUIREMENTS, core_tags, platform_name
 
 LOADER, PACKAGE = "fastpatch.py", "fastpatch_package.py"
 _ROOT = Path(__file__).parent.parent
 _DISTRIBUTION = "hf-fastpatch"
-_STABLE_ABI_CORES = ("_core.abi3.so", "_core.pyd")
 _CORE_IN_WHEEL = r"hf_fastpatch/_core(\.[\w-]+)?\.(so|pyd)"
 _WHEEL_NAME = (
     r".*-(?P<abi>cp3\d+-(abi3|cp3\d+t?))"
@@ -91,6 +90,8 @@ def _core_of_wheel(path: Path, sources: Files) -> Files:
         name = next((n for n in wheel.namelist() if re.fullmatch(_CORE_IN_WHEEL, n)), None)
         if theirs != sources or not name:
             raise ValueError(f"{path} lacks this source or the core; build it from the same commit")
+        if tag["abi"].endswith("abi3") != (Path(name).name in STABLE_ABI_CORES):
+            raise ValueError(f"the core in {path} is for another Python than its name says")
         platform = f"{_WHEEL_SYSTEMS[tag['system']]}-{_WHEEL_MACHINES[tag['machine']]}"
         return {f"cores/{tag['abi']}-{platform}/{Path(name).name}": wheel.read(name)}
 
@@ -103,11 +104,10 @@ def _installed_tags() -> list[str]:
 
 def _own_core() -> Files:
     """The installed core. It is tagged for this Python alone, unless its wheel declares more."""
-    spec, loadable = find_spec("hf_fastpatch._core"), core_tags()
-    if not (spec and spec.origin and loadable):
+    path, loadable = core_file(), core_tags()
+    if not (path and loadable):
         return {}
-    path = Path(spec.origin)
-    declared = _installed_tags() if path.name in _STABLE_ABI_CORES else []
+    declared = _installed_tags() if path.name in STABLE_ABI_CORES else []
     tag = next((tag for tag in declared if tag in loadable), loadable[0])
     return {f"cores/{tag}/{path.name}": path.read_bytes()}
 

@@ -128,8 +128,9 @@ def _compare(
     if route is None:
         return theirs(*args, **kwargs)
     _record(route, CALLS)
-    calls[route] += 1
-    if (number := calls[route]) > limit:
+    with ledger.lock:
+        number = calls[route] = calls[route] + 1
+    if number > limit:
         return theirs(*args, **kwargs)
     urls: list[str] = []
     try:

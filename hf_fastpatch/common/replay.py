@@ -87,7 +87,8 @@ class _InSecondRun:
 
 def without_warnings(run: Callable[[], Result]) -> Result:
     """`catch_warnings` would affect other threads, and make Python repeat its earlier warnings."""
-    filters: Any = warnings.filters
+    # In free-threaded Python 3.14, a `catch_warnings` block has a list of its own.
+    filters: Any = getattr(warnings, "_get_filters", lambda: warnings.filters)()
     entry = ("ignore", _InSecondRun(), Warning, None, 0)
     try:
         filters.insert(0, entry)

@@ -3,9 +3,11 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from contextvars import copy_context
+from contextvars import Context
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from ..scope import carrying_scope
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -21,7 +23,6 @@ class _TaskList:
 
     def __init__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> None:
         self.pending = [(index, function, item) for index, item in enumerate(items)][::-1]
-        self.context = copy_context()  # so that the helpers work in the caller's scope
         self.results: dict[int, Any] = {}
         self.errors: dict[int, Exception] = {}
         # Each helper holds one of these while it works. A Condition would not do: it is written in
@@ -43,7 +44,7 @@ class _TaskList:
     def help(self) -> None:
         with (busy := threading.Lock()):
             self.busy.append(busy)
-            self.context.copy().run(self.work)
+            self.work()
 
     def close(self) -> None:
         """Wait for the helpers that have started. A second Ctrl-C must not leave them writing."""
@@ -59,21 +60,23 @@ class _TaskList:
 
 class _Helpers:
     def __init__(self) -> None:
-        self.requests: SimpleQueue[_TaskList] = SimpleQueue()
+        self.requests: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.starting = threading.Lock()
         self.count = 0
 
     def request_help(self, tasks: _TaskList, wanted: int) -> None:
         with self.starting:
             while self.count < wanted:
-                threading.Thread(target=self.serve, name="hf_fastpatch", daemon=True).start()
+                thread = threading.Thread(target=self.serve, name="hf_fastpatch", daemon=True)
+                Context().run(thread.start)  # an inherited context would keep the processor alive
                 self.count += 1
+        request = carrying_scope(tasks.help)
         for _ in range(wanted):
-            self.requests.put(tasks)
+            self.requests.put(request)
 
     def serve(self) -> None:
         while True:
-            self.requests.get().help()
+            self.requests.get()()
 
 
 _helpers = _Helpers()

@@ -395,4 +395,12 @@ PyModuleDef definition = {
 }  // namespace
 }  // namespace fastpatch
 
-PyMODINIT_FUNC PyInit__core() { return PyModule_Create(&fastpatch::definition); }
+PyMODINIT_FUNC PyInit__core() {
+  PyObject* module = PyModule_Create(&fastpatch::definition);
+#ifdef Py_GIL_DISABLED
+  // The core needs no GIL: it borrows references only from tuples, its statics and axes never
+  // change once they are made, and each call has its own working memory.
+  if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+  return module;
+}

@@ -106,6 +106,7 @@ def prepare_worker() -> bool:
         return False
     if is_off() or current_scope().events is not None:  # a comparison leaves the program as it was
         return False
-    _patch_worker()
+    with shared_memory.pool.guard:  # or else two threads could each wrap the same functions
+        _patch_worker()
     shared_memory.pool.is_on = True
     return True

@@ -23,7 +23,7 @@ _OF_VIDEO = ("_decode_and_sample_videos", "_prepare_input_videos", "_preprocess"
 
 
 def _names_used_by(cls: type) -> set[str]:
-    codes = (getattr(unpatched(method), "__code__", None) for method in vars(cls).values())
+    codes = (getattr(unpatched(method), "__code__", None) for method in vars(cls).copy().values())
     return {name for code in codes if code for name in code.co_names}
 
 
@@ -35,7 +35,8 @@ class ClassState:
     """A snapshot of a class and its modules.
 
     Caches and probes have it in their keys. When anything in the class changes, `state_of` makes a
-    new one, so nothing that was found out before is used again.
+    new one, so nothing that was found out before is used again. It reads copies of the namespaces,
+    because another thread can add a name to a class at any time, as pickling does.
     """
 
     def __init__(self, cls: type, upstream: type, family: Family) -> None:
@@ -44,14 +45,14 @@ class ClassState:
         fetcher = next((b for b in upstream.__mro__ if "fetch_images" in vars(b)), upstream)
         own_names, fetchers_names = (vars(sys.modules[c.__module__]) for c in (upstream, fetcher))
         self._live = [*map(vars, cls.__mro__[:-1]), own_names, fetchers_names]
-        self._seen = [dict(namespace) for namespace in self._live]
+        self._seen = [namespace.copy() for namespace in self._live]
         self.attached = self._has_our_wrapper()  # on upstream's class, or on our subclass
 
         # The methods whose work the fused pass does, and which it therefore never calls.
         self._methods = {
             name
             for base in upstream.__mro__
-            for name, value in vars(base).items()
+            for name, value in vars(base).copy().items()
             if is_routine(value) and not isinstance(value, property)
             if not name.startswith(_UNRELATED + _OBEYED)
         }
@@ -59,7 +60,7 @@ class ClassState:
         foreign = [
             (owner, name)
             for owner in cls.__mro__[:-1]
-            for name, value in vars(owner).items()
+            for name, value in vars(owner).copy().items()
             if not name.startswith(_UNRELATED) and is_routine(value)
             # One of transformers' own classes may derive from another, too.
             if is_replaced(value)
@@ -90,7 +91,7 @@ class ClassState:
         self.mutable_defaults = [
             name
             for owner in cls.__mro__
-            for name, value in vars(owner).items()
+            for name, value in vars(owner).copy().items()
             if isinstance(value, (dict, list)) and not name.startswith("_")
             if name not in compat.declared_keywords(cls) and name != "model_input_names"
         ]
@@ -100,7 +101,7 @@ class ClassState:
             if self._live == self._seen:
                 return True
             # `enable`, pickling and warnings all leave marks that have no part in a call.
-            now = [dict(namespace) for namespace in self._live]
+            now = [namespace.copy() for namespace in self._live]
             if list(map(_related, now)) != list(map(_related, self._seen)):
                 return False
             self._seen = now

@@ -18,7 +18,6 @@ from .tables import Row, Table
 _MOST_REASONS = 32  # for each route
 
 _logger = logging.getLogger("hf_fastpatch")
-_lock = threading.RLock()  # a signal handler may process a picture in the middle of a count
 # Each value holds calls, pictures and seconds twice: for `stats`, and for `exec` if that is on.
 _counts: dict[tuple[str, str, str | None], tuple[list[float], "memoryview[float] | None"]] = {}
 # The reasons that have been logged. A forked child keeps them, and does not log them again.
@@ -38,8 +37,7 @@ class Usage(Row):
 
 
 def _start_from_zero() -> None:
-    global _lock
-    _lock = threading.RLock()  # its owner may be a thread that only the parent has
+    ledger.lock = threading.RLock()  # its owner may be a thread that only the parent has
     _counts.clear()
     ledger.forget_pages()
 
@@ -62,7 +60,7 @@ def note(route: str, engine: str, reason: str | None, pictures: int, seconds: fl
     if (events := current_scope().events) is not None:
         events.append(pictures)
     is_first = is_new = False
-    with _lock:
+    with ledger.lock:
         if (counts := _counts.get((route, engine, reason))) is None:
             is_first = route not in _reasons
             known = _reasons.setdefault(route, {None})
@@ -114,7 +112,7 @@ def stats() -> Table[Usage]:
         >>> any(row.route == "Image.resize" and row.pictures for row in hf_fastpatch.stats())
         True
     """
-    with _lock:
+    with ledger.lock:
         rows = [
             Usage(*key, int(calls), int(pictures), seconds)
             for key, ((calls, pictures, seconds), _) in list(_counts.items())

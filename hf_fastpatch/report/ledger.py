@@ -8,6 +8,7 @@ import mmap
 import os
 import struct
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
@@ -25,6 +26,8 @@ _LABEL = 1000  # bytes of route, engine and reason, which follow the counters
 _SLOT = _COUNTERS.size + _LABEL
 _PAGE = 32 * _SLOT
 
+# Guards every count. It is re-entrant, as a signal handler may process a picture during a count.
+lock = threading.RLock()
 _pages: dict[Path, mmap.mmap] = {}  # those that this process alone writes to
 _counters: dict[tuple[str, str, str], "memoryview[float] | None"] = {}
 
@@ -87,11 +90,12 @@ def counters(route: str, engine: str, reason: str | None) -> "memoryview[float] 
 
 def add(route: str, kind: str, detail: str, *amounts: float) -> None:
     """Add to the counters of an entry that `stats` does not list."""
-    if (key := (route, kind, detail)) not in _counters:
-        _counters[key] = counters(*key)
-    if (counts := _counters[key]) is not None:
-        for index, amount in enumerate(amounts):
-            counts[index] += amount
+    with lock:
+        if (key := (route, kind, detail)) not in _counters:
+            _counters[key] = counters(*key)
+        if (counts := _counters[key]) is not None:
+            for index, amount in enumerate(amounts):
+                counts[index] += amount
 
 
 def forget_pages() -> None:

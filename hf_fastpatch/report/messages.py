@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Hashable
 from contextlib import suppress
 
-_said: set[Hashable] = set()
+_said: dict[Hashable, object] = {}
 
 
 def has_said(topic: Hashable) -> bool:
@@ -14,9 +14,8 @@ def has_said(topic: Hashable) -> bool:
 
 def say_once(message: str, topic: Hashable = None) -> None:
     """Warn, unless this message, or another on the same topic, has been given already."""
-    topic = topic or message
-    if topic not in _said:
-        _said.add(topic)
+    this_call = object()
+    if _said.setdefault(topic or message, this_call) is this_call:  # true on one thread only
         warnings.warn(f"hf_fastpatch: {message}", stacklevel=2)
 
 

@@ -11,6 +11,32 @@ esac
 prepare() {
   micromamba create -q -y -p "$environment/python" -c conda-forge "$python" pip
   python/bin/python -m pip install -q --no-compile "${pins[@]}" "${test_packages[@]}"
+  [ "$platform" != free-threaded ] || stand_in_for_safetensors
+}
+
+# safetensors has no wheel for free-threaded Python, and building it needs Rust and its registry.
+# transformers imports it, but these tests read no weights. So its compiled part is left out here.
+stand_in_for_safetensors() {
+  site=$(python/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  python/bin/python -m pip install -q --no-compile --no-deps --only-binary :all: \
+    --python-version 3.11 --abi abi3 --target "$site" safetensors
+  rm "$site"/safetensors/_safetensors_rust*.so
+  cat >"$site/safetensors/_safetensors_rust.py" <<'END'
+from importlib.metadata import version
+
+__version__ = version("safetensors")
+
+
+class SafetensorError(Exception):
+    def __init__(self, *args, **kwargs):
+        raise NotImplementedError("this environment lacks the compiled part of safetensors")
+
+
+def __getattr__(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return SafetensorError
+END
 }
 
 check() {
@@ -21,5 +47,7 @@ check() {
     echo "Installing hf_fastpatch replaced the packages above." >&2
     return 1
   fi
+  # torchvision imports Triton, which would turn the GIL back on.
+  [ "$platform" != free-threaded ] || export PYTHON_GIL=0
   python -m pytest "$@"
 }

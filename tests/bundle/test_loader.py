@@ -21,6 +21,7 @@ from support import linux_only
 from hf_fastpatch import __version__
 from hf_fastpatch.bundle import loader as remote_code
 from hf_fastpatch.bundle import packing as carrying
+from hf_fastpatch.engines.native import core
 
 pytestmark = linux_only
 PLATFORM = remote_code.platform_name()
@@ -143,13 +144,30 @@ def test_a_prerelease_and_a_missing_optional_library_are_fine(loader):
     assert load(loader) == (ENTRY_POINT, [])
 
 
-@pytest.mark.parametrize(
-    ("python", "word"),
-    [({"free_threaded": True}, "free-threaded Python"), ({"implementation": "pypy"}, "pypy")],
-)
-def test_another_kind_of_python(loader, python, word):
-    become(loader, minor=13, **python)
-    assert_upstream_runs(loader, f"no build of it for {word} 3.13.2")
+def test_another_kind_of_python(loader):
+    become(loader, minor=13, implementation="pypy")
+    assert_upstream_runs(loader, "no build of it for pypy 3.13.2")
+
+
+@pytest.mark.parametrize("python", [{"minor": 10}, {"minor": 12}, {"free_threaded": True}])
+def test_another_python_gets_the_source_and_only_a_core_that_fits(loader, python):
+    (own,) = carrying._own_core()
+    become(loader, **python)
+    with_libraries(loader, python="3.11.2")  # the range of versions has a test of its own
+    assert load(loader) == (ENTRY_POINT, [])
+    fits = {10: "cp310-cp310", 12: "cp311-abi3"}.get(python.get("minor"), "cp311-cp311t")
+    cores = list(Path(*loader.sys.path).glob("hf_fastpatch/_core*.so"))
+    assert len(cores) == own.startswith(f"cores/{fits}-")
+
+
+@pytest.mark.parametrize(("minor", "free_threaded"), [(10, False), (14, True)])
+def test_a_clone_with_another_pythons_core_exports_none(monkeypatch, minor, free_threaded):
+    spec = ModuleSpec("hf_fastpatch._core", None, origin="hf_fastpatch/_core.abi3.so")
+    monkeypatch.setattr(core, "find_spec", lambda _: spec)
+    monkeypatch.setattr(core, "sys", SimpleNamespace(version_info=(3, minor)))
+    monkeypatch.setattr(core, "sysconfig", SimpleNamespace(get_config_var=lambda _: free_threaded))
+    with pytest.raises(ValueError, match="no compiled core"):
+        carrying.code_files()
 
 
 @pytest.mark.parametrize(
@@ -187,6 +205,9 @@ def test_the_tag_of_each_core(tmp_path, monkeypatch):
     assert carrying._core_of_wheel(wheel, sources) == {
         f"cores/cp313-cp313t-linux-x86_64/{name}": b"Core"
     }
+    renamed = wheel.rename(tmp_path / wheel.name.replace("cp313t", "abi3"))
+    with pytest.raises(ValueError, match="for another Python"):
+        carrying._core_of_wheel(renamed, sources)
     (own,) = carrying._own_core()
     assert ("-abi3-" in own) == own.endswith(".abi3.so")
     monkeypatch.setattr(carrying, "_installed_tags", list)  # no wheel vouches for other Pythons

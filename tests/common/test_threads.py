@@ -4,13 +4,15 @@ import gc
 import threading
 import time
 import weakref
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 
 import numpy as np
 import pytest
 from support.interrupts import interrupt_everywhere
 
 from hf_fastpatch.common.threads import parallel_map
+from hf_fastpatch.scope import Scope, current_scope, upstream_only
 
 
 def test_an_interrupt_leaves_no_lock_held_and_no_helper_working():
@@ -61,3 +63,21 @@ def test_a_failed_call_keeps_nothing_alive(own_error):
         assert [item() for item in alive] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.platforms
+def test_a_scope_reaches_our_helpers_and_no_other_thread():
+    """Free-threaded Python gives each new thread a copy of the context, as is done here."""
+    both = threading.Barrier(2, timeout=30)
+
+    def on_each_thread(_):
+        both.wait()
+        return current_scope().bypass
+
+    def call():
+        with ThreadPoolExecutor(1) as executor:
+            assert executor.submit(copy_context().run, current_scope).result() == Scope()
+        assert parallel_map(on_each_thread, range(2), 2) == [True, True]
+
+    upstream_only(call)
+    assert parallel_map(on_each_thread, range(2), 2) == [False, False]

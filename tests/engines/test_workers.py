@@ -3,18 +3,25 @@
 import copy
 import gc
 import multiprocessing
+import os
 import pickle
+import random
 import sys
+import sysconfig
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import (
     QWEN3,
     Fast,
     Pil,
+    Unfused,
     Video2,
     Video3,
     assert_engine,
@@ -23,11 +30,20 @@ from support import (
     noise,
     ours,
     picture,
+    run_python,
+    stock_class,
+    tiny_models,
     upstream,
 )
+from transformers import AutoProcessor
 
+import hf_fastpatch
 from engines.test_shared_buffers import buffer_of
+from hf_fastpatch.common import probes
 from hf_fastpatch.engines import choice
+from hf_fastpatch.engines.native import engine as native
+from hf_fastpatch.processors import class_state
+from hf_fastpatch.processors.fused.settings import settings_cache
 from hf_fastpatch.sources import kept_memory
 
 
@@ -114,6 +130,88 @@ def test_eight_python_threads_on_one_processor(engine, threads):
         results = list(executor.map(ours(), images))
     for result, image in zip(results, images, strict=True):
         assert_same(result, upstream()(image))
+
+
+def mixed_calls(folder):
+    """A call of each kind. They share their processors, and run upstream's code until `enable`."""
+    whole = AutoProcessor.from_pretrained(tiny_models.build(folder, "qwen3_vl", weights=False))
+    qwen, clip, large = upstream(), stock_class("CLIP")(), picture(300, 340)
+    for name in ("a.png", "a.jpg"):
+        large.save(folder / name)
+    frames = [picture(64, 96, seed) for seed in range(4)]
+    prompt = {"text": ["a<|image_pad|>b"], "images": [picture(100, 130)], "return_tensors": "pt"}
+
+    def with_pillow():
+        with Image.open(folder / "a.png") as image:
+            return {"pixels": np.array(image.resize((200, 150)))}
+
+    return [
+        partial(qwen, [picture(60, 90), picture(120, 70)]),
+        partial(qwen, picture(620, 620)),  # whose output comes from the pool of buffers
+        partial(qwen, [str(folder / "a.png"), str(folder / "a.jpg")]),
+        partial(upstream(Pil), picture(90, 110)),
+        partial(upstream(Video3), [frames], do_sample_frames=False),
+        partial(clip, picture(80, 100)),
+        partial(Unfused(size={"height": 64, "width": 96}), picture(450, 450)),
+        lambda: whole(**prompt),
+        with_pillow,
+    ]
+
+
+def counts():
+    total = Counter()
+    for row in hf_fastpatch.stats():
+        total[row.route, row.engine, "calls"] += row.calls
+        total[row.route, row.engine, "pictures"] += row.pictures
+    return total
+
+
+@pytest.mark.platforms
+def test_eight_threads_on_every_route_from_cold_caches(tmp_path, monkeypatch):
+    """HF_FASTPATCH_TEST_ROUNDS makes it longer. It matters most in Python without the GIL."""
+    calls = mixed_calls(tmp_path)
+    cases = [(call, call()) for call in calls]
+    monkeypatch.setattr(native, "_BYTES_PER_THREAD", 1)  # so that the helper threads take part
+    hf_fastpatch.enable(pillow=True)
+    start = threading.Barrier(8, timeout=300)
+
+    def run_all(seed):
+        torch.set_num_threads(1 + seed % 2)
+        start.wait()
+        for call, expected in random.Random(seed).sample(cases, len(cases)):
+            assert_same(call(), expected)
+
+    before, rounds = counts(), int(os.environ.get("HF_FASTPATCH_TEST_ROUNDS", 1))
+    for number in range(rounds):
+        if number % 10 == 0:
+            for cache in (probes.results, choice.choices, settings_cache, class_state._states):
+                cache.clear()
+        with ThreadPoolExecutor(8) as executor:
+            list(executor.map(run_all, range(8 * number, 8 * number + 8)))
+    threaded, before = counts() - before, counts()
+    for call in calls:
+        call()
+    alone = counts() - before
+    assert threaded == {key: 8 * rounds * count for key, count in alone.items()}
+    engines = {(route, engine) for route, engine, _ in alone if route != "PNG loading"}
+    assert {pair for pair in engines if pair[1] != "native"} == {(Unfused.__name__, "steps")}
+    assert len(engines) == 6 and alone["Image.resize", "native", "calls"] == 1
+
+
+@pytest.mark.platforms
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="this Python has a GIL")
+def test_the_core_and_the_png_decoder_leave_the_gil_off(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHON_GIL", raising=False)
+    picture(300, 400).save(tmp_path / "a.png")
+    code = """
+        import sys, hf_fastpatch
+        from PIL import Image
+        hf_fastpatch.enable(pillow=True)
+        Image.open(sys.argv[1]).resize((200, 100))
+        assert {row.engine for row in hf_fastpatch.stats()} == {"native", "kornia-rs"}
+        assert not sys._is_gil_enabled()
+    """
+    run_python(code, tmp_path / "a.png")
 
 
 def test_no_more_threads_than_torch_allows(monkeypatch):

@@ -206,7 +206,7 @@ def test_it_is_asked_for_and_undone():
 def test_a_wrong_kernel_is_caught_against_the_real_pillow(monkeypatch):
     monkeypatch.setattr(ops, "_resized", lambda *args: Image.new("RGB", args[3][::-1]))
     monkeypatch.setattr(probes, "results", Cache(99))
-    monkeypatch.setattr("hf_fastpatch.report.messages._said", set())
+    monkeypatch.setattr("hf_fastpatch.report.messages._said", {})
     with pytest.warns(UserWarning, match="self-check"):
         check(LARGE.copy, (200, 100), fast=False)
 

@@ -10,7 +10,7 @@ from dataclasses import astuple
 import pytest
 from support import linux_only
 
-from hf_fastpatch.report import counting
+from hf_fastpatch.report import counting, ledger
 from hf_fastpatch.report.counting import note, stats
 
 
@@ -79,7 +79,7 @@ def test_a_forked_child_starts_from_zero_even_while_a_thread_counts():
         from hf_fastpatch.report import counting
         warnings.simplefilter("ignore", DeprecationWarning)
         counting.note("A", "native", None, 5, 0)
-        (thread := threading.Thread(target=counting._lock.acquire)).start()
+        (thread := threading.Thread(target=counting.ledger.lock.acquire)).start()
         thread.join()
         if os.fork() == 0:
             counting.note("A", "native", None, 1, 0)
@@ -98,3 +98,18 @@ def test_counting_is_silent_and_light():
         print({"numpy", "torch", "PIL"} & set(sys.modules))
     """
     assert output_of(code) == "set()\n"
+
+
+@pytest.mark.platforms
+def test_eight_threads_lose_no_count_in_the_ledger(tmp_path, monkeypatch):
+    monkeypatch.setenv(ledger.VARIABLE, str(tmp_path))
+    monkeypatch.setattr(ledger, "_pages", {})
+    monkeypatch.setattr(ledger, "_counters", {})
+
+    def count(_):
+        for number in range(2000):
+            ledger.add("A", ledger.ON_PURPOSE, str(number % 20), 1)
+
+    with ThreadPoolExecutor(8) as executor:
+        list(executor.map(count, range(8)))
+    assert [entry[3] for entry in ledger.entries(tmp_path)] == [800] * 20

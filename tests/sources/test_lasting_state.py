@@ -2,6 +2,8 @@
 
 import gc
 import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
@@ -15,6 +17,7 @@ from support.videos import needs_decoder, write_video
 
 from hf_fastpatch.sources import downloads, kept_memory
 from hf_fastpatch.sources.images.files import Loader, open_image
+from hf_fastpatch.sources.images.lazy import LazyImage
 from hf_fastpatch.sources.video import streams
 from hf_fastpatch.sources.video.files import locate_video, open_movie
 from sources.test_bad_files import saved
@@ -119,3 +122,16 @@ def test_kept_memory_is_never_lent_twice_after_an_interrupt(monkeypatch):
         held.append(kept_memory.kept_array((1000,)))
     assert len({array.ctypes.data for array in held}) == len(held)
     assert set(ignored) <= {KeyboardInterrupt}
+
+
+def test_threads_that_load_one_lazy_image_get_the_same_memory():
+    both = threading.Barrier(2, timeout=30)
+
+    def make_image(_):
+        both.wait()
+        return picture()
+
+    image = LazyImage(picture().size, {}, make_image)
+    with ThreadPoolExecutor(2) as executor:
+        first, second = executor.map(lambda _: image.im, range(2))
+    assert first is second is image.im and image.tobytes() == picture().tobytes()

@@ -76,13 +76,15 @@ def model_config(kind, ids, vocabulary):
     )
 
 
-def build(folder, kind):
+def build(folder, kind, weights=True):
     config = json.dumps(model_config(kind, *write_tokenizer(folder)))
     (folder / "config.json").write_text(config)
-    torch.manual_seed(1)
-    auto_model = transformers.AutoModelForImageTextToText
-    auto_model.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
-    (folder / "config.json").write_text(config)
+    if weights:
+        torch.manual_seed(1)
+        auto_model = transformers.AutoModelForImageTextToText
+        model = auto_model.from_config(transformers.AutoConfig.from_pretrained(folder))
+        model.save_pretrained(folder)
+        (folder / "config.json").write_text(config)
 
     owner = {"processor_class": f"{NAMES[kind]}Processor"}
     image = PRESETS["qwen2-vl"].image

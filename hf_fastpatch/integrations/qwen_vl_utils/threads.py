@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
+
+from ...scope import carrying_scope
 
 # A frame is counted as a part of its video, and not as an image too.
 is_fetching_frame = ContextVar("is_fetching_frame", default=False)
@@ -14,9 +16,11 @@ class FrameExecutor(ThreadPoolExecutor):
     """Runs each task in a copy of the caller's context, so that a bypass holds there too."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        context = copy_context()
-        context.run(is_fetching_frame.set, True)
-        return super().submit(context.run, function, *args, **kwargs)
+        def fetch() -> Any:
+            is_fetching_frame.set(True)
+            return function(*args, **kwargs)
+
+        return super().submit(carrying_scope(fetch))
 
 
 def install_executor(module: ModuleType) -> Callable[[], None]:

@@ -16,24 +16,28 @@ class LazyImage(Image.Image):
         self, size: tuple[int, int], info: dict[Any, Any], make_image: Callable[[Any], Image.Image]
     ) -> None:
         super().__init__()
-        self._mode, self._size, self.info, self._make_image = "RGB", size, info, make_image
+        self._mode, self._size, self.info = "RGB", size, info
+        self._making = make_image, list[Any]()
 
     @property
     def pending(self) -> bool:
         """Whether the pixels are still to be made."""
-        return "_make_image" in vars(self)
+        return "_making" in vars(self)
 
     @property
     def im(self) -> Any:
         # Another thread may change this object's class at any moment, so `super()` is not safe.
-        if make_image := vars(self).get("_make_image"):
-            self.im = make_image(self).im
+        if making := vars(self).get("_making"):
+            # Of several threads, all take the first one's pixels, which it may be reading by now.
+            make_image, made = making
+            made.append(make_image(self).im)
+            self.im = made[0]
         return vars(Image.Image)["im"].fget(self)
 
     @im.setter
     def im(self, pixels: Any) -> None:
         self._im = pixels
-        vars(self).pop("_make_image", None)
+        vars(self).pop("_making", None)
         if type(self) is LazyImage:
             self.__class__ = Image.Image  # type: ignore[assignment]
 
