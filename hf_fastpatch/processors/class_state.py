@@ -44,7 +44,7 @@ class ClassState:
         self.family = family
         fetcher = next((b for b in upstream.__mro__ if "fetch_images" in vars(b)), upstream)
         own_names, fetchers_names = (vars(sys.modules[c.__module__]) for c in (upstream, fetcher))
-        self._live = [*map(vars, cls.__mro__[:-1]), own_names, fetchers_names]
+        self._live: list[Any] = [*map(vars, cls.__mro__[:-1]), own_names, fetchers_names]
         self._seen = [namespace.copy() for namespace in self._live]
         self.attached = self._has_our_wrapper()  # on upstream's class, or on our subclass
 
