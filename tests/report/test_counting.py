@@ -107,9 +107,9 @@ def test_eight_threads_lose_no_count_in_the_ledger(tmp_path, monkeypatch):
     monkeypatch.setattr(ledger, "_counters", {})
 
     def count(_):
-        for number in range(2000):
+        for number in range(20_000):
             ledger.add("A", ledger.ON_PURPOSE, str(number % 20), 1)
 
     with ThreadPoolExecutor(8) as executor:
         list(executor.map(count, range(8)))
-    assert [entry[3] for entry in ledger.entries(tmp_path)] == [800] * 20
+    assert [entry[3] for entry in ledger.entries(tmp_path)] == [8000] * 20
