@@ -24,6 +24,7 @@ from support import (
     ours,
     picture,
     png_chunk,
+    tiny_models,
     upstream,
 )
 from transformers import AutoProcessor
@@ -33,8 +34,13 @@ from hf_fastpatch.processors.inputs.images import opened
 from hf_fastpatch.sources.images.files import FileImage
 
 
+@pytest.fixture(scope="module")
+def processor_files(tmp_path_factory):
+    return tiny_models.build(tmp_path_factory.mktemp("processor"), "qwen2_5_vl", weights=False)
+
+
 @pytest.fixture(params=["fast", "pillow", "processor", "chat", "base64", "url"])
-def check(request, checkpoints, served):
+def check(request, processor_files, served):
     """Asserts that a path gives what upstream gives for a clean picture, by one route."""
     route = request.param
 
@@ -43,7 +49,7 @@ def check(request, checkpoints, served):
         source = {"base64": encoded, "url": served(path)}.get(route, path)
         if route not in ("processor", "chat"):
             return assert_parity(source, cls=Pil if route == "pillow" else Fast, clean=clean)
-        stock = AutoProcessor.from_pretrained(checkpoints["qwen2_5_vl"])
+        stock = AutoProcessor.from_pretrained(processor_files)
 
         def call(processor, image):
             if route == "processor":
