@@ -41,7 +41,9 @@ check_platform() (
   git -C "$root" ls-files -z --cached --others --exclude-standard |
     tar -c -C "$root" --null --ignore-failed-read -T - | tar -x -C "$copy"
   cd "$copy"
-  check -q -m platforms -p no:cacheprovider "$@"
+  # Under emulation, it would take minutes to collect the other files.
+  mapfile -t files < <(grep -rlF --include 'test_*.py' mark.platforms tests | sort)
+  check -q -m platforms -p no:cacheprovider "${files[@]}" "$@"
 )
 
 platforms=()

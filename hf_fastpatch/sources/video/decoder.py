@@ -54,7 +54,8 @@ def is_decoder(value: object) -> bool:
 def opened(kind: Any, file: Location, **options: Any) -> Any:
     """Open the file with a torchcodec class. Bytes go as a file object, which it does not copy."""
     if isinstance(file.content, bytes):
-        return kind(io.BytesIO(file.content), **options)
+        takes_only_bytes = import_module("torchcodec").__version__.startswith("0.2.")
+        return kind(file.content if takes_only_bytes else io.BytesIO(file.content), **options)
     with utf8_name(file.content) as name:
         return kind(name, **options)
 
