@@ -11,10 +11,10 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError, FileError, PlatformError
 
 # Contraction stays off because a fused multiply-add rounds differently from upstream's steps.
-if sys.platform == "win32":
-    FLAGS = ["/std:c++17", "/O2", "/fp:precise", "/EHsc"]
-else:
-    FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"]
+MSVC_FLAGS = ["/std:c++17", "/O2", "/fp:precise", "/EHsc"]
+GCC_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"]
+# GCC does not align the stack for AVX on Windows, so its vector moves must not assume that.
+MINGW_FLAGS = [*GCC_FLAGS, "-Wa,-muse-unaligned-vector-move", "-DMS_WIN64"]
 DEPENDENCIES = [
     "filelock",
     "huggingface-hub>=0.34",
@@ -51,6 +51,10 @@ class BuildCore(build_ext):
         for name in ("linker_so", "linker_so_cxx"):
             if words := getattr(self.compiler, name, None):
                 setattr(self.compiler, name, [word for word in words if "-rpath" not in word])
+        (core,), kind = self.extensions, self.compiler.compiler_type
+        core.extra_compile_args = {"msvc": MSVC_FLAGS, "mingw32": MINGW_FLAGS}.get(kind, GCC_FLAGS)
+        if kind == "mingw32":  # Python does not look for the compiler's own libraries on the path
+            core.extra_link_args = ["-static"]
         super().build_extensions()
 
     def run(self) -> None:
@@ -69,10 +73,12 @@ class BuildCore(build_ext):
     def _go_without(self, error: Exception) -> None:
         """The portable engine serves, and the wheel is named for any platform."""
         print(NO_CORE.format(error=error), file=sys.stderr)
-        with suppress(OSError), open("/dev/tty", "w") as terminal:  # pip hides a build's output
+        device = "CONOUT$" if sys.platform == "win32" else "/dev/tty"  # pip hides a build's output
+        with suppress(OSError), open(device, "w", encoding="utf-8", errors="replace") as terminal:
             terminal.write(NO_CORE.format(error=error))
-        for earlier in glob(os.path.join(self.build_lib, "hf_fastpatch", "_core*.so")):
-            os.remove(earlier)
+        for earlier in glob(os.path.join(self.build_lib, "hf_fastpatch", "_core*")):
+            if earlier.endswith((".so", ".pyd")):
+                os.remove(earlier)
         self.distribution.ext_modules = self.extensions = []
         if wheel := self.distribution.get_command_obj("bdist_wheel", create=False):
             wheel.root_is_pure = True
@@ -91,7 +97,6 @@ setup(
             sources=sorted(glob("hf_fastpatch/csrc/*.cpp")),
             depends=sorted(glob("hf_fastpatch/csrc/*.h")),
             define_macros=[("Py_LIMITED_API", "0x030B0000")] if LIMITED_API else [],
-            extra_compile_args=FLAGS,
             py_limited_api=LIMITED_API,
         )
     ],

@@ -22,7 +22,7 @@ prepare() {
   # pip would choose dependencies for this system, and so add CUDA to torch and leave out colorama.
   "${install[@]}" --no-deps "${newest_torch[@]}"
   "${install[@]}" "${test_packages[@]}" colorama deflate jinja2 kornia-rs networkx pillow pyarrow \
-    sympy transformers
+    setuptools sympy transformers
   # Wine 8 lacks two functions: one that the module _wmi calls, and one that Rust extensions call.
   rm python/DLLs/_wmi.pyd
   x86_64-w64-mingw32-gcc -shared -x c - -o python/bcryptprimitives.dll <<'END'
