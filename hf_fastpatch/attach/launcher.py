@@ -3,6 +3,7 @@
 import atexit
 import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -37,12 +38,57 @@ def _signals_ignored_by_shell() -> int:
     return 0
 
 
+def _cannot_run(name: str, error: OSError) -> int:
+    """Say why, and return a shell's exit code for the failure."""
+    print(f"hf-fastpatch: cannot run {name}: {error.strerror}", file=sys.stderr)
+    return 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def _quoted_for_batch_file(word: str) -> str:
+    """Between quotes, cmd.exe takes every character as text, except for those refused here."""
+    if re.search(r'["%\r\n]', word):
+        message = f"it is a batch file, and cmd.exe would not pass {word!r} on as text"
+        raise OSError(errno.EINVAL, message)
+    if re.fullmatch(r"[\w.:/\\-]+", word):
+        return word
+    # To the program that the file starts, a single backslash would escape the closing quote.
+    return '"' + re.sub(r"(\\+)$", r"\1\1", word) + '"'
+
+
+def _command_line_on_windows(words: list[str]) -> str:
+    """Find the program as cmd.exe does.
+
+    Windows' own search knows only .exe files, and starts in the folder of the running program. In
+    a virtual environment, that is the folder of the base Python.
+    """
+    # Before Python 3.12, `which` adds no suffix to a name that has a folder.
+    suffixes = os.environ.get("PATHEXT", "").split(";") if os.path.dirname(words[0]) else []
+    names = [words[0] + suffix for suffix in [*suffixes, ""]]
+    if not (found := next(filter(None, map(shutil.which, names)), None)):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    words = [os.path.abspath(found), *words[1:]]
+    if not words[0].lower().endswith((".bat", ".cmd")):
+        return subprocess.list2cmdline(words)
+    shell = os.path.join(os.environ["SYSTEMROOT"], "System32", "cmd.exe")
+    # These options skip the user's start-up commands, keep `!` as text and strip the outer quotes.
+    return f'"{shell}" /d /v:off /s /c "{" ".join(map(_quoted_for_batch_file, words))}"'
+
+
+def _run_on_windows(words: list[str], variables: dict[str, str]) -> int:
+    """Run the command as a child, since Windows has no way to replace a process."""
+    for name in ("SIGINT", "SIGBREAK"):  # the command gets Ctrl-C and Ctrl-Break too
+        signal.signal(getattr(signal, name), lambda *_: None)
+    try:
+        status = subprocess.call(_command_line_on_windows(words), env=variables)
+    except OSError as error:
+        return _cannot_run(words[0], error)
+    # The status of a crash has its top bit set, and `sys.exit` needs a signed number.
+    return status - 2**32 if status >= 2**31 else status
+
+
 def _execute(words: list[str], variables: dict[str, str], ignored: int) -> int:
     """Replace this process with the command, or return a shell's exit code for the failure."""
     try:
-        if sys.platform == "win32":  # which has no way to replace a process
-            signal.signal(signal.SIGINT, lambda *_: None)  # the command gets Ctrl-C too
-            return subprocess.call(words, env=variables)
         # Python ignores these two when it starts, and keeps no record of how it found them.
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             if not ignored & 1 << number - 1:
@@ -56,8 +102,7 @@ def _execute(words: list[str], variables: dict[str, str], ignored: int) -> int:
             # The shell runs a script that lacks `#!`, and refuses a binary for another machine.
             os.execve("/bin/sh", ["sh", "-c", 'exec "$0" "$@"', program, *words[1:]], variables)
     except OSError as error:
-        print(f"hf-fastpatch: cannot run {words[0]}: {error.strerror}", file=sys.stderr)
-        return 127 if isinstance(error, FileNotFoundError) else 126
+        return _cannot_run(words[0], error)
 
 
 def launch(words: list[str], compare: int = 0, strict: bool = False) -> int:
@@ -87,6 +132,8 @@ def launch(words: list[str], compare: int = 0, strict: bool = False) -> int:
                 tell(f"there will be no summary: {error}")
         if compare:
             ledger.mark(summary.COMPARING, variables.get(ledger.VARIABLE))
+        if sys.platform == "win32":
+            return _run_on_windows(words, variables)
         execute = partial(_execute, words, variables, _signals_ignored_by_shell())
         if not supervisor.is_needed():
             return execute()

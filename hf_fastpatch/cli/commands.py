@@ -3,6 +3,7 @@
 Each returns the exit status. `exec` is not here, because this module imports torch.
 """
 
+import glob
 import sys
 from argparse import Namespace
 from dataclasses import fields
@@ -31,13 +32,25 @@ from ..tools.verify import DELIBERATE, DIFFERENT, FAILED, NO_MEDIA, SAME, Verifi
 
 
 def _say(*lines: object, file: TextIO | None = None) -> None:
-    """Print above any progress bar, and escape the control characters that a file name may hold."""
+    """Print above any progress bar. Escape control characters, and any that the encoding lacks."""
+    encoding = getattr(file or sys.stdout, "encoding", None) or "utf-8"
     for line in lines:
-        tqdm.write(printable(line), file=file)
+        tqdm.write(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=file)
 
 
 def _complain(*lines: object) -> None:
     _say(*lines, file=sys.stderr)
+
+
+def _expanded(paths: list[Path]) -> list[Path]:
+    """Windows' shells leave `*` and `?` to the program. Brackets are ordinary characters there."""
+    if sys.platform != "win32":
+        return paths
+    expanded: list[Path] = []
+    for path in paths:
+        matches = [] if path.exists() else glob.glob(str(path).replace("[", "[[]"))
+        expanded += sorted(map(Path, matches)) or [path]
+    return expanded
 
 
 def _checkpoint(args: Namespace, default: str = "qwen3-vl", **options: Any) -> Checkpoint:
@@ -66,7 +79,7 @@ def _layout(args: Namespace, allows_leftovers: bool = False) -> DatasetLayout:
 
 def verify(args: Namespace) -> int:
     search, layout = FileSearch(), _layout(args, allows_leftovers=True)
-    files, shards = find_inputs(args.paths, search, layout)
+    files, shards = find_inputs(_expanded(args.paths), search, layout)
     _complain(*filter(None, map(layout.check, shards)))
     checkpoint = _checkpoint(
         args,
@@ -102,7 +115,7 @@ def verify(args: Namespace) -> int:
 
 
 def scan(args: Namespace) -> int:
-    paths = list(map(local_path, args.paths))
+    paths = list(map(local_path, _expanded(args.paths)))
     if args.keep:
         check_target(args.keep, paths, args.output, args.overwrite)
     rule = CountingRule(**{field.name: getattr(args, field.name) for field in fields(CountingRule)})
@@ -134,7 +147,7 @@ def scan(args: Namespace) -> int:
 
 def run(args: Namespace) -> int:
     search = FileSearch(args.output)
-    files = search.files(args.paths)
+    files = search.files(_expanded(args.paths))
     writer = ResultWriter(_checkpoint(args), args.output, args.dtype, args.overwrite)
     _complain(*search.unreadable)
     counts = writer.write_all(files, args.ray, _complain)
@@ -152,9 +165,10 @@ def run(args: Namespace) -> int:
 
 
 def show(args: Namespace) -> int:
-    records, output = save_token_grid(
-        _checkpoint(args).image, args.image, args.output, args.overwrite
-    )
+    image, *others = _expanded([args.image])
+    if others:
+        raise ValueError(f"{args.image} matches {1 + len(others)} files; name one of them")
+    records, output = save_token_grid(_checkpoint(args).image, image, args.output, args.overwrite)
     _say(*repr(records).splitlines())
     _say(f"{records[0].tokens} tokens; their grid and order are drawn in {output}")
     return 0
@@ -176,7 +190,7 @@ def export(args: Namespace) -> int:
         min_pixels=args.min_pixels,
         max_pixels=args.max_pixels,
         source_only=args.source_only,
-        wheels=args.wheel,
+        wheels=_expanded(args.wheel),
     )
     _say(f"Exported to {dest}" + (f", and pushed to {args.push}" if args.push else ""))
     if platforms := platforms_in({PACKAGE: (dest / PACKAGE).read_bytes()}):

@@ -9,6 +9,7 @@ import os
 import pickle
 import shutil
 import signal
+import sys
 import tempfile
 import threading
 import warnings
@@ -29,6 +30,8 @@ from ..lengths.readers import import_optional
 
 Work = Callable[[list[Any]], list[Any]]  # must be picklable, and return one result for each item
 _CHUNKS_PER_WORKER = 3
+# Python refuses a pool of more than 61 there, and some versions cannot wait for exactly 61.
+_MOST_WORKERS_ON_WINDOWS = 60
 _RAY_BLOCK_BYTES, _RAY_RETRIES = 1 << 20, 5
 _work: list[Work] = []  # in a worker process, this holds the function that it runs
 
@@ -71,6 +74,8 @@ def on_this_machine(
     work: Work, chunks: Iterator[list[Any]], workers: int, on_crash: Callable[[Any], Any]
 ) -> Generator[list[Any], None, None]:
     """Yield each chunk's results. An item that kills its worker gets the result of `on_crash`."""
+    if sys.platform == "win32":
+        workers = min(workers, _MOST_WORKERS_ON_WINDOWS)
     while True:
         sent: deque[list[Any]] = deque()
         futures: deque[Future[list[Any]]] = deque()
@@ -97,7 +102,7 @@ def _home_for_ray() -> Path:
     unless its home has that description. It has no other switch for this.
     """
     home = Path(tempfile.mkdtemp(prefix="hf-fastpatch-home-"))
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}", "utf-8")
     for entry in Path(os.path.expanduser("~")).glob("*"):
         with suppress(OSError):  # the name is taken, or this system does not allow links
             (home / entry.name).symlink_to(entry.absolute())

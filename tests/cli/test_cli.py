@@ -1,9 +1,11 @@
 """The command line."""
 
 import hashlib
+import io
 import json
 import os
 import shutil
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,7 @@ from support import (
     run_python,
     stock_class,
     upstream,
+    windows_only,
     write_mp4,
 )
 
@@ -91,6 +94,37 @@ def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"hf-fastpatch {hf_fastpatch.__version__}\n"
+
+
+@pytest.mark.platforms
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [(["show", "é图.png"], 0), (["run", "é图.png", "-o", "é图"], 0), (["verify", "é图.jpg"], 1)],
+    ids=["show", "run", "verify"],
+)
+def test_a_name_that_the_outputs_encoding_lacks_is_escaped(folder, words, status):
+    picture().save("é图.png")
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")) as output:
+        assert main(words) == status
+    output.seek(0)
+    assert "é\\u56fe" in output.read()
+
+
+@windows_only
+@pytest.mark.platforms
+def test_wildcards_are_expanded_and_brackets_are_not(folder, capsys):
+    Path("in[1]").mkdir()
+    for name in ("in[1]/b[1].png", "in[1]/b1.png", "in[1]/c.png"):
+        picture().save(name)
+    assert main(["run", "in[1]/b[1].png", "i?/*.png", "in[1]/c*", "-o", "out"]) == 0
+    assert set(written()) == {f"{name}.png.safetensors" for name in ("a", "b[1]", "c")}
+    assert main(["verify", "in[1]/*.png"]) == 0
+    assert "3 of 3 identical" in capsys.readouterr().out
+    assert main(["show", "in[1]/c*"]) == 0 and Path("c.png.tokens.png").exists()
+    assert main(["show", "in[1]/b*"]) == 1
+    assert "matches 2 files" in capsys.readouterr().err
+    assert main(["run", "*.gif", "-o", "out"]) == 1
+    assert "*.gif: no such file" in capsys.readouterr().err
 
 
 def test_verify_a_generated_batch(capsys):

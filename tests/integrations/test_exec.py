@@ -8,9 +8,10 @@ import subprocess
 import sys
 import textwrap
 import venv
+from pathlib import Path
 
 import pytest
-from support import COLLECT_SELDOM, linux_only
+from support import COLLECT_SELDOM, ROOT, linux_only, windows_only
 
 EXEC = [sys.executable, "-m", "hf_fastpatch", "exec", "--"]
 RESIZE = """
@@ -141,6 +142,7 @@ def test_a_python_without_the_package(launch, tmp_path):
     assert done.stderr.endswith("bare/bin/python: No module named 'hf_fastpatch'\n")
 
 
+@pytest.mark.platforms
 def test_arguments_and_exit_status_pass_through(launch):
     command = [*python("import sys; print(sys.argv[1:]); sys.exit(7)"), "--help", "--", "a b", ""]
     for launcher in (EXEC, EXEC[:-1]):
@@ -194,3 +196,48 @@ def test_signals_that_a_script_ignores_stay_ignored(launch, names):
     script = ["sh", "-c", f'trap "" {names}; "$@"; exit', "sh"]
     show = ["grep", "SigIgn", "/proc/self/status"]
     assert launch(*show, launcher=[*script, *EXEC]).stdout == launch(*show, launcher=script).stdout
+
+
+@windows_only
+@pytest.mark.platforms
+def test_python_is_that_of_the_active_environment(launch, tmp_path):
+    venv.create(tmp_path / "active")
+    scripts = tmp_path / "active" / "Scripts"
+    code = """
+        import sys
+        from hf_fastpatch.report.counting import note
+        note("A", "native", None, 1, 0.5)
+        print(sys.prefix)
+    """
+    done = launch(
+        *["python", "-c", textwrap.dedent(code)],
+        launcher=[scripts / "python.exe", *EXEC[1:]],
+        PATH=f"{scripts}{os.pathsep}{os.environ['PATH']}",
+        PYTHONPATH=str(ROOT),
+    )
+    assert Path(done.stdout.strip()).samefile(scripts.parent)
+    assert untimed(done.stderr) == account("A", "1 image")
+    assert not list(tmp_path.glob("hf-fastpatch-*"))
+
+
+@windows_only
+@pytest.mark.platforms
+def test_a_batch_file_gets_its_arguments_as_text(launch, tmp_path):
+    (folder := tmp_path / "tools (a & b)").mkdir()
+    (script := tmp_path / "tool.py").write_text("import sys; print(sys.argv[1:]); sys.exit(7)")
+    (folder / "tool.cmd").write_text(f'@"{sys.executable}" "{script}" %*\n')
+    path = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    words = ["--size=3", "a b", "", "a&b", "a|b", "<a>", "(a)", "!OS!", "a^b", "C:\\a b\\"]
+    for name in ("tool", "tool.CMD", folder / "tool"):
+        assert launch(name, *words, status=7, PATH=path).stdout == f"{words}\n"
+    for word in ("%OS%", 'a"b', "a\nb"):
+        done = launch("tool", word, status=126, PATH=path)
+        assert not done.stdout and "cmd.exe would not pass" in done.stderr
+    assert "cannot run tool: No such file" in launch("tool", status=127).stderr
+
+
+@windows_only
+@pytest.mark.platforms
+def test_the_status_of_a_crash_passes_through(launch):
+    access_violation = 0xC0000005
+    launch(*python(f"import os; os._exit({access_violation - 2**32})"), status=access_violation)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import skimage.data
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -109,8 +108,9 @@ def test_twelve_megapixels_in_several_pillow_blocks(cls, engine):
 @both
 @pytest.mark.parametrize("config", [QWEN2, QWEN3, ALPAMAYO], ids=["qwen2", "qwen3", "alpamayo"])
 def test_photographs(cls, engine, config):
-    photos = [skimage.data.astronaut(), skimage.data.chelsea(), skimage.data.coffee()]
-    assert_parity([*map(Image.fromarray, photos), skimage.data.rocket()], engine, cls, config)
+    data = pytest.importorskip("skimage.data")
+    photos = [data.astronaut(), data.chelsea(), data.coffee()]
+    assert_parity([*map(Image.fromarray, photos), data.rocket()], engine, cls, config)
 
 
 def test_alpamayo(engine):

@@ -42,6 +42,7 @@ FILTERS = [Image.Resampling.BICUBIC, 3] + [Image.Resampling.BILINEAR, 2] * INTEG
 TORCH_HAS_LANCZOS = _do_native_uint8_resize_on_cpu(InterpolationMode.LANCZOS)
 FILTERS += [Image.Resampling.LANCZOS, 1] * TORCH_HAS_LANCZOS
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+windows_only = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 
 
 def ours(cls=Fast, config=None, **changes):

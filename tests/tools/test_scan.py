@@ -7,11 +7,12 @@ import os
 import sys
 import tarfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
 import pytest
-from support import ROOT, linux_only, picture, write_mp4
+from support import ROOT, linux_only, picture, windows_only, write_mp4
 from transformers import AutoProcessor
 
 from hf_fastpatch.cli import main
@@ -413,3 +414,14 @@ def test_verify_passes_keywords_to_the_template(model, capsys):
     data = write_lines(rows_of("parts"))
     assert main(["verify", data, "--model", model, "--limit", "1", "--kwargs", kwargs]) == 1
     assert "it arrived" in capsys.readouterr().out
+
+
+@windows_only
+@pytest.mark.platforms
+def test_windows_with_a_wildcard_many_workers_and_redirected_output(scan, expected):
+    Path("data/图.json").write_text(json.dumps([sharegpt(QUESTIONS[0], "images/0.jpg")]))
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")) as output:
+        rows = scan("data/*.json", "--workers", "100", output="图.parquet")
+    assert counts(rows) == expected[:1] and rows[0]["file"] == "data\\图.json"
+    output.seek(0)
+    assert "1 samples in \\u56fe.parquet" in output.read()
