@@ -23,8 +23,9 @@ prepare() {
   "${install[@]}" --no-deps "${newest_torch[@]}"
   "${install[@]}" "${test_packages[@]}" colorama deflate jinja2 kornia-rs networkx pillow pyarrow \
     setuptools sympy transformers
-  # Wine 8 lacks two functions: one that the module _wmi calls, and one that Rust extensions call.
+  # Wine 8 lacks three functions, which the modules _wmi and shutil and Rust extensions call.
   rm python/DLLs/_wmi.pyd
+  echo 'import _winapi; vars(_winapi).pop("CopyFile2", None)' >python/Lib/site-packages/wine.pth
   x86_64-w64-mingw32-gcc -shared -x c - -o python/bcryptprimitives.dll <<'END'
 #include <windows.h>
 #include <ntsecapi.h>
@@ -38,5 +39,6 @@ check() {
   x86_64-w64-mingw32-g++ "${core_flags[@]}" -static -Wa,-muse-unaligned-vector-move -DMS_WIN64 \
     -isystem "$environment/python/include" hf_fastpatch/csrc/*.cpp \
     "$environment/python/libs/python3.lib" -o hf_fastpatch/_core.pyd
+  in_wine "$environment/python/python.exe" setup.py -q egg_info # an export reads this metadata
   PYTHONPATH=Z:$PWD in_wine "$environment/python/python.exe" -m pytest "$@"
 }
