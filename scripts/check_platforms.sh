@@ -9,6 +9,7 @@
 #   apt-get install g++ g++-aarch64-linux-gnu g++-mingw-w64-x86-64-posix qemu-user wine64 wine
 #
 # Each platform gets an environment of up to 6 GB in $PLATFORMS_DIR, which later runs reuse.
+# shellcheck disable=SC2034
 set -euo pipefail
 root=$(realpath "$(dirname "$0")/..")
 environments=${PLATFORMS_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/hf-fastpatch-platforms}

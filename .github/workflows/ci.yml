@@ -21,6 +21,10 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      # `.ci/run` gets the oldest Python and actionlint from conda-forge.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: .ci/run
         env:
           PIP_NO_CACHE_DIR: "1" # the runner's disk is small, and torch is large

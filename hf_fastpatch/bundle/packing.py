@@ -6,6 +6,7 @@ They depend only on the package's own files, so that anyone can make them again 
 import base64
 import hashlib
 import io
+import os
 import re
 import sys
 import zipfile
@@ -116,7 +117,8 @@ def _refuse_local_paths(cores: Files) -> None:
     folders = {Path.home(), Path(sys.prefix), Path(sys.base_prefix), _ROOT.parent}
     for name, content in cores.items():
         for folder in folders:
-            if len(folder.parts) > 1 and folder.name != "usr" and bytes(folder) + b"/" in content:
+            prefix = os.fsencode(os.path.join(folder, ""))
+            if len(folder.parts) > 1 and folder.name != "usr" and prefix in content:
                 raise ValueError(
                     f"{name} holds the path {folder}, as a build with debugging information does; "
                     "build the package again without that, or export with --source-only"
