@@ -4,6 +4,7 @@ The results come in order. Only a few chunks are in flight, so memory does not g
 """
 
 import atexit
+import gc
 import multiprocessing
 import os
 import pickle
@@ -43,6 +44,9 @@ def _exit_with_parent() -> None:
 
 
 def _start_worker(work: Work) -> None:
+    # A forked worker must not collect its parent's garbage. A video decoder's destructor, for one,
+    # would wait for threads that only the parent has.
+    gc.freeze()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)
