@@ -44,7 +44,7 @@ check_platform() (
   cd "$copy"
   # Under emulation, it would take minutes to collect the other files.
   mapfile -t files < <(grep -rlF --include 'test_*.py' mark.platforms tests | sort)
-  check -q -m platforms -p no:cacheprovider "${files[@]}" "$@"
+  check -q -m platforms -p no:cacheprovider --disable-warnings "${files[@]}" "$@"
 )
 
 platforms=()

@@ -382,7 +382,6 @@ def c_library(**functions):
     return lambda _: SimpleNamespace(mallopt=lambda *_: 1, **functions)
 
 
-@pytest.mark.platforms
 def test_a_python_that_lacks_memfd_create(monkeypatch):
     monkeypatch.delattr("os.memfd_create", raising=False)
     assert all(buffer_of(batch) for batch in batches(3, concatenated))

@@ -120,7 +120,6 @@ def test_alpamayo(engine):
     assert explain(ours(Fast, ALPAMAYO), picture(1080, 1920))[0].resized == (320, 576)
 
 
-@pytest.mark.platforms
 def test_qwen2_5_vl_and_its_patch_order(engine):
     result = assert_parity(picture(1365, 2048), engine)
     assert result["pixel_values"].shape == (14308, 1176)

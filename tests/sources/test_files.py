@@ -238,7 +238,6 @@ def test_an_opened_file_is_an_ordinary_pillow_image(tmp_path):
     assert_parity(edited, clean=expected)
 
 
-@pytest.mark.platforms
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"exif": orientation(6)}])
 @pytest.mark.sweep(keep_one_in=5)

@@ -81,7 +81,7 @@ class Stream:
         """An unused decoder, since a damaged frame depends on what was decoded before it."""
         decoder, self.decoder = self.users_decoder or self.decoder, None
         if decoder is None:
-            options = {"num_ffmpeg_threads": self.threads, "device": self.no_frames.device}
+            options = {"num_ffmpeg_threads": self.threads, "device": str(self.no_frames.device)}
             decoder = opened(torchcodec_decoders().VideoDecoder, self.file, **options)
         warn_of_alpha(self.file, decoder.metadata)
         return decoder
