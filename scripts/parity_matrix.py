@@ -1,7 +1,7 @@
 """Run the test suite on several versions of transformers, and print a Markdown table.
 
 python scripts/parity_matrix.py 4.57.1 5.0 5.12 newest
-python scripts/parity_matrix.py --env .venv-old "4.57.1 torch==2.7.1 torchvision==0.22.1"
+python scripts/parity_matrix.py --env .venv-old "4.57.1 torch==2.6.0 torchvision==0.21.0"
 
 Each argument is a version of transformers, perhaps followed by other requirements. They are
 installed one after another into one environment, where they stay until something replaces them.

@@ -148,6 +148,10 @@ def test_a_thread_that_copies_batches_as_pinning_does(monkeypatch):
 
     # Real pinning needs an accelerator. Its thread and queues are torch's own here.
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    if torch.__version__.startswith("2.6."):  # which asks about CUDA alone
+        cuda = {"is_available": True, "current_device": 0, "set_device": None}
+        for name, answer in cuda.items():
+            monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
@@ -262,12 +266,17 @@ def foreign(number):
     return torch.full((512, 1024), float(number))
 
 
+def joined(name, tensors, **kwargs):
+    """The function is looked up last, because making the first tensor is what patches it."""
+    return getattr(torch, name)(tensors, **kwargs)
+
+
 moves_storages = pytest.mark.skipif(
     not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot move a storage"
 )
 COLLATORS = {
-    "cat": lambda number: torch.cat([make(number), make(number, 300)]),
-    "stack": lambda number: torch.stack((make(number), make(number)), dim=1),
+    "cat": lambda number: joined("cat", [make(number), make(number, 300)]),
+    "stack": lambda number: joined("stack", (make(number), make(number)), dim=1),
     "default": lambda number: default_collate([foreign(number)] * 2),
     "foreign": foreign,
     "numpy": lambda number: torch.from_numpy(foreign(number).numpy() + 0),

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import picture, write_mp4
+from support import needs_later_torchcodec, picture, write_mp4
 from transformers import AutoProcessor
 
 from hf_fastpatch.cli import main
@@ -104,7 +104,9 @@ def test_the_library_for_every_row(checkpoints, options, given, meant):
     assert ours == with_the_library(model, chat(video(**meant)))
 
 
-@both_models
+@pytest.mark.parametrize(
+    "kind", [pytest.param("qwen2_5_vl", marks=needs_later_torchcodec), "qwen3_vl"]
+)
 @pytest.mark.parametrize(
     ("options", "settings"),
     [

@@ -19,6 +19,7 @@ from support import (
     TRANSFORMERS,
     VALUE_OPTIONS,
     counted,
+    needs_later_torchcodec,
     noise,
     on_white,
     orientation,
@@ -198,6 +199,10 @@ def test_files(tmp_path):
     clean = [picture().rotate(-90, expand=True), on_white(clear)]
     for model in ("ViT", "DINOv3ViT"):
         assert_parity(named(model), [tmp_path / "turned.png", tmp_path / "clear.png"], clean=clean)
+
+
+@needs_later_torchcodec
+def test_a_video_file(tmp_path):
     movie = write_mp4(tmp_path / "a.mp4")
     assert_parity(named("VJEPA2", "Video"), [movie], do_sample_frames=True, num_frames=5)
 

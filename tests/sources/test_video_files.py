@@ -18,7 +18,18 @@ import torch
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from support import Video2, Video3, assert_parity, assert_same, noise, ours, picture, upstream
+from support import (
+    OLDEST_TORCH,
+    Video2,
+    Video3,
+    assert_parity,
+    assert_same,
+    needs_later_torchcodec,
+    noise,
+    ours,
+    picture,
+    upstream,
+)
 from support.videos import av, joined, needs_decoder, with_bytes, write_video
 from transformers import AutoProcessor, video_processing_utils, video_utils
 
@@ -200,6 +211,8 @@ PLAIN = {
 @pytest.mark.parametrize("name", [*SKIPPED, *PLAIN])
 @pytest.mark.sweep(keep_one_in=3)
 def test_every_kind_of_file(tmp_path, plain_decodes, name):
+    if OLDEST_TORCH and name == "no-times.avi":
+        pytest.skip("torchcodec 0.2 cannot open it")
     path = write_video(tmp_path / name, **{**SKIPPED, **PLAIN}[name])
     samplers = [every(3), every(3, 1), every(5, 2), every(14, 10), lambda metadata: [7, 7, 22]]
     ways = ways_of_reading(path, plain_decodes, samplers)
@@ -419,7 +432,7 @@ def test_frames_load_in_any_order(movie, plain_decodes, step):
         assert torch.equal(frames[position].load(), expected[position])
 
 
-@pytest.mark.parametrize("cls", [Video2, Video3])
+@pytest.mark.parametrize("cls", [pytest.param(Video2, marks=needs_later_torchcodec), Video3])
 def test_a_processor_decodes_each_frame_once_and_explain_decodes_none(
     movie, plain_decodes, threads, monkeypatch, cls
 ):
@@ -439,6 +452,7 @@ def test_a_batch_may_mix_files_and_frames(movie, plain_decodes):
     assert_same(mixed, upstream(Video2)([decoded, frames, decoded]))
 
 
+@needs_later_torchcodec
 def test_any_sampler(movie):
     assert_as_upstream(movie, None)
     assert_as_upstream(movie, lambda metadata: torch.tensor([0, 0, 9, 47], dtype=torch.int32))
@@ -459,6 +473,7 @@ def test_every_way_of_naming_a_file(movie, plain_decodes):
     assert_as_upstream(data, None, movie)
 
 
+@needs_later_torchcodec
 def test_a_url(movie, served):
     assert_as_upstream(served(movie), every(5))
 
@@ -535,6 +550,7 @@ def write_sound(path):
         container.mux(sound.encode(silence) + sound.encode())
 
 
+@needs_later_torchcodec
 @pytest.mark.parametrize(
     ("write", "cause"),
     [
@@ -588,7 +604,7 @@ def test_an_opened_decoder_equals_its_file(fast, movie, order):
 
 
 def test_a_row_of_a_datasets_video_column(fast, movie):
-    datasets = pytest.importorskip("datasets", exc_type=ImportError)
+    datasets = pytest.importorskip("datasets", "4", exc_type=ImportError)
     rows = datasets.Dataset.from_dict({"video": [movie]}).cast_column("video", datasets.Video())
     assert_equal_by_every_route(fast, rows[0]["video"], movie)
     assert_parity([rows[0]["video"]], cls=Video3, clean=[movie], return_metadata=True)
@@ -608,7 +624,7 @@ def test_an_opened_animation_keeps_its_times(fast, tmp_path, suffix, in_memory):
 @pytest.mark.parametrize(
     ("name", "options", "count"),
     [
-        ("a.mov", {"codec": "png", "pixels": "rgba"}, 1),
+        ("a.mov", {"codec": "png", "pixels": "rgba"}, int(not OLDEST_TORCH)),
         ("a.webm", {"codec": "libvpx-vp9", "pixels": "yuva420p"}, int(CAN_SKIP)),
         ("a.gif", {"codec": "gif", "pixels": "rgb8"}, 0),
         ("a.mp4", {}, 0),

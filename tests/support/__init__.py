@@ -41,6 +41,9 @@ INTEGER_BILINEAR = _do_native_uint8_resize_on_cpu(InterpolationMode.BILINEAR)
 FILTERS = [Image.Resampling.BICUBIC, 3] + [Image.Resampling.BILINEAR, 2] * INTEGER_BILINEAR
 TORCH_HAS_LANCZOS = _do_native_uint8_resize_on_cpu(InterpolationMode.LANCZOS)
 FILTERS += [Image.Resampling.LANCZOS, 1] * TORCH_HAS_LANCZOS
+OLDEST_TORCH = torch.__version__.startswith("2.6.")
+# Upstream itself then fails on a URL, on a sampler that returns a tensor, and on some containers.
+needs_later_torchcodec = pytest.mark.skipif(OLDEST_TORCH, reason="torch 2.6 has torchcodec 0.2")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 windows_only = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 

@@ -157,10 +157,10 @@ def test_each_layout_in_each_format(scan, expected, layout):
 def test_parquet_as_datasets_writes_it(scan, expected):
     datasets = pytest.importorskip("datasets")
     rows = [row | {"images": [jpeg(index)]} for index, row in enumerate(rows_of("slots"))]
-    images = datasets.List(datasets.Image())
+    images = datasets.Sequence(datasets.Image())
     datasets.Dataset.from_list(rows).cast_column("images", images).to_parquet("data/a.parquet")
     if hasattr(datasets, "Json"):
-        features = datasets.Features(messages=datasets.List(datasets.Json()), images=images)
+        features = datasets.Features(messages=datasets.Sequence(datasets.Json()), images=images)
         datasets.Dataset.from_list(rows, features=features).to_parquet("data/b.parquet")
     assert counts(scan("data")) == expected * (1 + hasattr(datasets, "Json"))
 
