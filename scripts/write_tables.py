@@ -21,16 +21,20 @@ def models_table() -> str:
     rows = [
         ["Patches, from images", _titles(family for family in patches if not family.is_video)],
         ["Patches, from video", videos],
-        ["Whole pictures", f"{planes}, and every class that keeps the base's `_preprocess`"],
+        ["Whole images or frames", f"{planes}, and every model with the standard preprocessing"],
         ["Tiles", _titles(family for family in tiled if family.positional != "annotations")],
-        ["Whole pictures, with boxes", _titles(f for f in tiled if f.positional == "annotations")],
+        ["Whole images, with boxes", _titles(f for f in tiled if f.positional == "annotations")],
     ]
-    return table(["Output", "Fused models"], rows)
+    return table(["The processor returns", "Models"], rows)
 
 
 def patches_table() -> str:
-    switches = {PROCESSORS: "", PILLOW: "`exec`, `pillow=True`", VLLM: "`exec`, the plugin"}
-    switches[COMPARE_PILLOW] = "`--compare`"
+    switches = {
+        PROCESSORS: "`exec`, `enable()`",
+        PILLOW: "`exec`, `enable(pillow=True)`",
+        VLLM: "`exec`",
+        COMPARE_PILLOW: "`exec --compare`",
+    }
     names: dict[tuple[str, str], dict[str, dict[str, None]]] = {}
     for patch in PATCHES:
         library, target = patch.module.partition(".")[0], patch.targets[0]
@@ -41,7 +45,7 @@ def patches_table() -> str:
         ["; ".join(f"{library}: {', '.join(its)}" for library, its in libraries.items()), *row]
         for row, libraries in names.items()
     ]
-    return table(["Name", "What our wrapper does", "Set by"], rows)
+    return table(["What is replaced", "What the replacement does", "Applied by"], rows)
 
 
 TABLES = {"models": ("models.md", models_table), "patches": ("architecture.md", patches_table)}
