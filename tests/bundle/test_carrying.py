@@ -19,6 +19,7 @@ from transformers import AutoImageProcessor
 from hf_fastpatch import cli, explain, export
 from hf_fastpatch.bundle import loader as remote_code
 from hf_fastpatch.bundle import packing as carrying
+from hf_fastpatch.engines.native.core import core_file
 
 pytestmark = linux_only
 (OWN_CORE,) = carrying._own_core()
@@ -74,11 +75,11 @@ def test_several_processes_unpack_at_once(tmp_path):
 
     def unpack(_):
         remote_code._write_files(remote_code.read_archive(folder, digest), tmp_path / "cache")
-        return (tmp_path / "cache/hf_fastpatch/_core.abi3.so").read_bytes()
+        return (tmp_path / "cache/hf_fastpatch" / core_file().name).read_bytes()
 
     with ThreadPoolExecutor(8) as executor:
         cores = set(executor.map(unpack, range(8)))
-    assert cores == {(ROOT / "hf_fastpatch/_core.abi3.so").read_bytes()}
+    assert cores == {core_file().read_bytes()}
     assert {path.suffix for path in (tmp_path / "cache").rglob("*.*")} == {
         ".py",
         ".pyc",
