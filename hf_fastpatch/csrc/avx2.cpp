@@ -116,124 +116,163 @@ void deinterleave(const uint8_t* pixels, int pixel_bytes, Index n, uint8_t* cons
   deinterleave_tail(pixels, pixel_bytes, stop, n, planes);
 }
 
-Blocks arrange(const Taps& taps) { return arrange_blocks(taps, {8, 16, 1}); }
-
 FASTPATCH_INLINE __m256i pack(const __m256i* v) {
   return _mm256_packus_epi16(_mm256_packs_epi32(v[0], v[1]), _mm256_packs_epi32(v[2], v[3]));
 }
 
-// Sums of neighbouring lanes: in each half, two from `a` and then two from `b`.
-FASTPATCH_INLINE __m256i add_pairs(__m256i a, __m256i b) {
-  const __m256 x = _mm256_castsi256_ps(a), y = _mm256_castsi256_ps(b);
-  return _mm256_add_epi32(_mm256_castps_si256(_mm256_shuffle_ps(x, y, 0x88)),
-                          _mm256_castps_si256(_mm256_shuffle_ps(x, y, 0xDD)));
+// Adds the products of words, pair by pair, to a running sum.
+FASTPATCH_INLINE void add_products(__m256i& sum, __m256i words, __m256i weights) {
+  const __m256i products = _mm256_madd_epi16(words, weights);
+#if defined(__GNUC__) && !defined(__clang__)
+  // Given the intrinsic, GCC copies the sum at each step, or holds all the products and spills
+  // them.
+  __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
+#else
+  sum = _mm256_add_epi32(sum, products);
+#endif
 }
 
-// Sums wait on one another less, the more lines there are at once.
-template <int Digits>
-constexpr int kAtOnce = Digits == 1 ? kLines : 4;
+// Within each half, transposes four vectors of four 32-bit lanes.
+FASTPATCH_INLINE void transpose_lanes(__m256i* v) {
+  const __m256i a = _mm256_unpacklo_epi32(v[0], v[1]), b = _mm256_unpacklo_epi32(v[2], v[3]);
+  const __m256i c = _mm256_unpackhi_epi32(v[0], v[1]), d = _mm256_unpackhi_epi32(v[2], v[3]);
+  v[0] = _mm256_unpacklo_epi64(a, b), v[1] = _mm256_unpackhi_epi64(a, b);
+  v[2] = _mm256_unpacklo_epi64(c, d), v[3] = _mm256_unpackhi_epi64(c, d);
+}
 
-// One block's sums for several lines.
-template <int Digits, int Split, int Steps>
-FASTPATCH_INLINE void block_sums(const Blocks& blocks, Index block, __m256i half,
-                                 const uint8_t* const* in, __m256i* out) {
-  const Index steps = Steps ? Steps : blocks.steps;
-  const int16_t* weights = blocks.words[0] + block * steps * 16 * Digits;
-  const __m256i shuffle = load(blocks.shuffle[0] + 32 * block), zero = _mm256_setzero_si256();
-  __m256i sums[2][kAtOnce<Digits>];
-  for (int r = 0; r < kAtOnce<Digits>; ++r) sums[0][r] = half, sums[1][r] = zero;
-  Index x = blocks.base[block];
+// Each lane holds two pairs of pixels, interleaved. This writes each pair as words.
+FASTPATCH_INLINE void widen_pairs(__m256i bytes, __m256i& even, __m256i& odd) {
+  even = _mm256_and_si256(bytes, _mm256_set1_epi16(255)), odd = _mm256_srli_epi16(bytes, 8);
+}
+
+// Turns a tile of planar rows into vectors, each with one pair of pixels from all eight rows.
+void transpose_planes(const uint8_t* const* in, const Tile tile, __m256i* transposed) {
+  const __m256i zero = _mm256_setzero_si256();
+  for (int c = 0; c < 3; ++c) {
+    const uint8_t* lines[kTransposedRows];
+    for (int r = 0; r < kTransposedRows; ++r) lines[r] = in[3 * r + c];
+    __m256i* pairs = transposed + c;
+    for (Index x = 2 * tile.first_pair; x < 2 * tile.stop_pair; x += 16) {
+      __m256i rows[4];
+      for (int r = 0; r < 4; ++r) rows[r] = load_halves(lines[r] + x, lines[r + 4] + x);
+      const __m256i a = _mm256_unpacklo_epi16(rows[0], rows[1]);
+      const __m256i b = _mm256_unpacklo_epi16(rows[2], rows[3]);
+      const __m256i c = _mm256_unpackhi_epi16(rows[0], rows[1]);
+      const __m256i d = _mm256_unpackhi_epi16(rows[2], rows[3]);
+      const __m256i bytes[4] = {_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b),
+                                _mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d)};
+      for (int j = 0; j < 4; ++j, pairs += 2 * 3) {
+        pairs[0] = _mm256_unpacklo_epi8(bytes[j], zero);
+        pairs[3] = _mm256_unpackhi_epi8(bytes[j], zero);
+      }
+    }
+  }
+}
+
+// The same for rows of packed pixels, whose channels are separated on the way.
+void transpose_pixels(const uint8_t* const* in, int pixel_bytes, const Tile tile, __m256i* pairs) {
+  // Three lanes: red and green of the first pair, the same of the second, and the blue of both.
+  const __m256i by_pair = _mm256_broadcastsi128_si256(
+      pixel_bytes == 3 ? _mm_setr_epi8(0, 1, 3, 4, 6, 7, 9, 10, 2, 8, 5, 11, 0, 0, 0, 0)
+                       : _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 10, 6, 14, 0, 0, 0, 0));
+  const uint8_t* lines[kTransposedRows];
+  for (int r = 0; r < kTransposedRows; ++r) lines[r] = in[3 * r];
+  const Index stop = 2 * tile.stop_pair * pixel_bytes;
+  for (Index x = 2 * tile.first_pair * pixel_bytes; x < stop; x += 4 * pixel_bytes, pairs += 6) {
+    __m256i v[4];
+    for (int r = 0; r < 4; ++r) {
+      v[r] = _mm256_shuffle_epi8(load_halves(lines[r] + x, lines[r + 4] + x), by_pair);
+    }
+    transpose_lanes(v);
+    widen_pairs(v[0], pairs[0], pairs[1]);
+    widen_pairs(v[1], pairs[3], pairs[4]);
+    widen_pairs(v[2], pairs[2], pairs[5]);
+  }
+}
+
+// Writes 16 outputs of one channel's eight lines. In each vector, a lane has four of one line.
+FASTPATCH_INLINE void transpose_out(__m256i* pixels, uint8_t* const* out, Index x) {
+  transpose_lanes(pixels);
+  for (int r = 0; r < 4; ++r) {
+    _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(out[3 * (r + 4)] + x),
+                         reinterpret_cast<__m128i*>(out[3 * r] + x), pixels[r]);
+  }
+}
+
+// The totals of four outputs in each channel. As many are summed at once as the registers hold.
+template <int Digits>
+FASTPATCH_INLINE void four_totals(const __m256i* const* pairs, const int16_t* words, Index steps,
+                                  __m256i half, __m256i (*totals)[4]) {
+  constexpr int kAtOnce = 4 / Digits;
+#pragma GCC unroll 2
+  for (int first = 0; first < 4; first += kAtOnce) {
+    __m256i sums[kAtOnce][3][2];
+    for (auto& output : sums) {
+      for (auto& sum : output) sum[0] = half, sum[1] = _mm256_setzero_si256();
+    }
+    for (Index step = 0; step < steps; ++step) {
 #pragma GCC unroll 4
-  for (Index step = 0; step < steps; ++step, x += 2 * Split, weights += 16 * Digits) {
-    for (int r = 0; r < kAtOnce<Digits>; ++r) {
-      const __m256i pairs = _mm256_shuffle_epi8(load_twice(in[r] + x), shuffle);
-      for (int d = 0; d < Digits; ++d) {
-        sums[d][r] = _mm256_add_epi32(sums[d][r], _mm256_madd_epi16(pairs, load(weights + 16 * d)));
-        FASTPATCH_SETTLE(sums[d][r]);
+      for (int i = 0; i < kAtOnce; ++i) {
+        for (int d = 0; d < Digits; ++d) {
+          int32_t both;
+          std::memcpy(&both, words + 2 * ((4 * step + first + i) * Digits + d), 4);
+          const __m256i weights = _mm256_set1_epi32(both);
+          for (int c = 0; c < 3; ++c) {
+            add_products(sums[i][c][d], pairs[first + i][3 * step + c], weights);
+          }
+        }
       }
     }
-  }
-  for (int r = 0; r < kAtOnce<Digits>; ++r) {
-    out[r] =
-        Digits == 1 ? sums[0][r] : _mm256_add_epi32(sums[0][r], _mm256_slli_epi32(sums[1][r], 16));
-  }
-}
-
-// The sums of `Count` blocks, with as many neighbouring lanes added up.
-template <int Digits, int Split, int Steps, int Count = Split>
-FASTPATCH_INLINE void group_sums(const Blocks& blocks, Index block, __m256i half,
-                                 const uint8_t* const* in, __m256i* out) {
-  if constexpr (Count == 1) {
-    block_sums<Digits, Split, Steps>(blocks, block, half, in, out);
-  } else {
-    __m256i a[kAtOnce<Digits>], b[kAtOnce<Digits>];
-    group_sums<Digits, Split, Steps, Count / 2>(blocks, block, half, in, a);
-    group_sums<Digits, Split, Steps, Count / 2>(blocks, block + Count / 2, half, in, b);
-    for (int r = 0; r < kAtOnce<Digits>; ++r) {
-      out[r] = Count < 8 ? add_pairs(a[r], b[r])
-                         : _mm256_add_epi32(_mm256_permute2x128_si256(a[r], b[r], 0x20),
-                                            _mm256_permute2x128_si256(a[r], b[r], 0x31));
-    }
-  }
-}
-
-// Writes the eight totals of each of four lines as pixels. A vector's halves take turns in runs.
-template <int Run>
-FASTPATCH_INLINE void store_pixels(__m256i* totals, __m256i precision, uint8_t* const* out,
-                                   Index x) {
-  for (int r = 0; r < 4; ++r) totals[r] = _mm256_srav_epi32(totals[r], precision);
-  const __m256i pixels = pack(totals);
-  const __m128i a = _mm256_castsi256_si128(pixels), b = _mm256_extracti128_si256(pixels, 1);
-  __m128i pairs[2] = {_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)};
-  if (Run == 2) pairs[0] = _mm_unpacklo_epi16(a, b), pairs[1] = _mm_unpackhi_epi16(a, b);
-  if (Run == 1) pairs[0] = _mm_unpacklo_epi8(a, b), pairs[1] = _mm_unpackhi_epi8(a, b);
-  for (int r = 0; r < 4; r += 2) {
-    _mm_storel_epi64(reinterpret_cast<__m128i*>(out[r] + x), pairs[r / 2]);
-    _mm_storeh_pi(reinterpret_cast<__m64*>(out[r + 1] + x), _mm_castsi128_ps(pairs[r / 2]));
-  }
-}
-
-// Blocks go in groups of eight pixels, so that they share the work of packing.
-template <int Digits, int Split, int Steps>
-void horizontal_blocks(const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
-                       const Ahead& ahead, Backlog& backlog) {
-  // One lane of each output starts at a half, for rounding.
-  int32_t halves[8] = {};
-  for (int lane = 0; lane < 8; lane += Split) halves[lane] = 1 << (blocks.precision - 1);
-  const __m256i half = load(halves), precision = _mm256_set1_epi32(blocks.precision);
-  const Index groups = blocks.count / Split;
-  NextLines next(ahead.line, kLines, ahead.bytes, groups);
-  for (Index group = 0; group < groups; ++group) {
-    backlog.advance();
-    next.step();
-    for (int line = 0; line < kLines; line += kAtOnce<Digits>) {
-      __m256i totals[kAtOnce<Digits>];
-      group_sums<Digits, Split, Steps>(blocks, group * Split, half, in + line, totals);
-      for (int r = 0; r < kAtOnce<Digits>; r += 4) {
-        store_pixels<(Split < 8 ? 4 / Split : 4)>(totals + r, precision, out + line + r, 8 * group);
+    for (int i = 0; i < kAtOnce; ++i) {
+      for (int c = 0; c < 3; ++c) {
+        const __m256i* const sum = sums[i][c];
+        totals[c][first + i] =
+            Digits == 1 ? sum[0] : _mm256_add_epi32(sum[0], _mm256_slli_epi32(sum[1], 16));
       }
     }
   }
 }
 
-// Downscales of up to four times have their steps unrolled; Steps = 0 takes any.
+// A vector runs down eight rows: transpose a tile, sum, and transpose back. Shuffling the pixels
+// into place at each tap, as the other instruction sets do, takes longer with 16-byte shuffles.
 template <int Digits>
-auto horizontal_for(const Blocks& blocks) {
-  if (blocks.split == 1 && blocks.steps == 2) return horizontal_blocks<Digits, 1, 2>;
-  if (blocks.split == 1 && blocks.steps == 3) return horizontal_blocks<Digits, 1, 3>;
-  if (blocks.split == 1 && blocks.steps == 4) return horizontal_blocks<Digits, 1, 4>;
-  if (blocks.split == 2 && blocks.steps == 3) return horizontal_blocks<Digits, 2, 3>;
-  if (blocks.split == 2 && blocks.steps == 4) return horizontal_blocks<Digits, 2, 4>;
-  if (blocks.split == 1) return horizontal_blocks<Digits, 1, 0>;
-  if (blocks.split == 2) return horizontal_blocks<Digits, 2, 0>;
-  if (blocks.split == 4) return horizontal_blocks<Digits, 4, 0>;
-  return horizontal_blocks<Digits, 8, 0>;
+void horizontal_tiles(const Blocks& blocks, const uint8_t* const* in, const BytePass& pass) {
+  const __m256i half = _mm256_set1_epi32(1 << (blocks.precision - 1));
+  const __m256i precision = _mm256_set1_epi32(blocks.precision);
+  const __m256i by_row = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+  __m256i* const transposed = reinterpret_cast<__m256i*>(pass.tile);
+  const Index steps = blocks.steps;
+  const int32_t* base = blocks.base.data();
+  const int16_t* words = blocks.words[0];
+  NextLines next(pass.ahead.line, pass.ahead.count, pass.ahead.bytes, blocks.count / 4);
+  for (const Tile tile : blocks.tiles) {
+    if (pass.pixel_bytes == 1) {
+      transpose_planes(in, tile, transposed);
+    } else {
+      transpose_pixels(in, pass.pixel_bytes, tile, transposed);
+    }
+    for (Index x = tile.first_output; x < tile.stop_output; x += kTransposedPixels) {
+      pass.backlog.advance(kTransposedPixels * kTransposedRows * 8);
+      __m256i pixels[3][4];
+      for (int four = 0; four < 4; ++four, words += steps * 4 * Digits * 2) {
+        next.step();
+        const __m256i* pairs[4];
+        for (int i = 0; i < 4; ++i) pairs[i] = transposed + *base++;
+        __m256i totals[3][4];
+        four_totals<Digits>(pairs, words, steps, half, totals);
+        for (int c = 0; c < 3; ++c) {
+          for (__m256i& total : totals[c]) total = _mm256_srav_epi32(total, precision);
+          pixels[c][four] = _mm256_shuffle_epi8(pack(totals[c]), by_row);
+        }
+      }
+      for (int c = 0; c < 3; ++c) transpose_out(pixels[c], pass.out + c, x);
+    }
+  }
 }
 
-void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
-                const Ahead& ahead, Backlog& backlog) {
-  (blocks.digits == 1 ? horizontal_for<1> : horizontal_for<2>)(blocks)(blocks, in, out, ahead,
-                                                                       backlog);
+void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, const BytePass& pass) {
+  (blocks.digits == 1 ? horizontal_tiles<1> : horizontal_tiles<2>)(blocks, in, pass);
 }
 
 template <int Digits, int Pairs>
@@ -250,10 +289,7 @@ void vertical_pairs(const Column column, Index n, uint8_t* __restrict out) {
                                 _mm256_unpacklo_epi8(high, zero), _mm256_unpackhi_epi8(high, zero)};
       for (int d = 0; d < Digits; ++d) {
         const __m256i weights = _mm256_set1_epi32(column.both_words(pair, d));
-        for (int j = 0; j < 4; ++j) {
-          sums[d][j] = _mm256_add_epi32(sums[d][j], _mm256_madd_epi16(words[j], weights));
-          FASTPATCH_SETTLE(sums[d][j]);
-        }
+        for (int j = 0; j < 4; ++j) add_products(sums[d][j], words[j], weights);
       }
     }
     for (int j = 0; j < 4; ++j) {
@@ -278,7 +314,7 @@ void fence() { _mm_sfence(); }
 
 Kernels own_kernels() {
   Kernels kernels = generic_kernels("avx2");
-  kernels.arrange = arrange;
+  kernels.arrange = arrange_transposed;
   kernels.deinterleave = deinterleave;
   kernels.horizontal = horizontal;
   kernels.vertical = vertical;

@@ -267,10 +267,9 @@ auto horizontal_for(const Blocks& blocks) {
   return horizontal_blocks<Digits, 0, 0>;  // any split
 }
 
-void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
-                const Ahead& ahead, Backlog& backlog) {
-  (blocks.digits == 1 ? horizontal_for<1> : horizontal_for<2>)(blocks)(blocks, in, out, ahead,
-                                                                       backlog);
+void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, const BytePass& pass) {
+  (blocks.digits == 1 ? horizontal_for<1> : horizontal_for<2>)(blocks)(blocks, in, pass.out,
+                                                                       pass.ahead, pass.backlog);
 }
 
 template <int Digits, int Pairs>

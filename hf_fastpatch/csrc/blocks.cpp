@@ -1,4 +1,4 @@
-// Rearranges horizontal taps for the shuffle-based kernels.
+// Rearranges horizontal taps for the vector kernels.
 #include <algorithm>
 
 #include "kernels.h"
@@ -82,6 +82,51 @@ Blocks arrange_blocks(const Taps& taps, BlockShape shape) {
       if (++k == 2 * split && tap + 1 < span.count) k = 0, words += digits * per_digit;
     }
     if ((lane += split) == shape.lanes) lane = 0, ++block;
+  }
+  return blocks;
+}
+
+Blocks arrange_transposed(const Taps& taps) {
+  constexpr Index kPairsAtOnce = kTransposedPixels / 2;
+  constexpr Index kPairsInCache = 128;  // a tile of this many fills a third of a 32 KB cache
+  const std::vector<Span> spans = trimmed(taps);
+  Blocks blocks;
+  blocks.rows = kTransposedRows, blocks.precision = taps.precision;
+  const int digits = blocks.digits = weights_within(taps, INT16_MIN, INT16_MAX) ? 1 : 2;
+  for (const Span& span : spans) {
+    blocks.base.push_back(static_cast<int32_t>(span.start / 2));
+    blocks.steps = std::max(blocks.steps, (span.start % 2 + span.count + 1) / 2);
+  }
+  while (blocks.base.size() % kTransposedPixels) blocks.base.push_back(blocks.base.back());
+  blocks.count = static_cast<Index>(blocks.base.size());
+
+  const Index per_step = 4 * digits * 2;
+  blocks.words = {1, blocks.count / 4 * blocks.steps * per_step};
+  for (Index i = 0; i < taps.outputs; ++i) {
+    int16_t* const first = blocks.words[0] + i / 4 * blocks.steps * per_step + i % 4 * digits * 2;
+    for (Index tap = 0, k = spans[i].start % 2; tap < spans[i].count; ++tap, ++k) {
+      int16_t* const word = first + k / 2 * per_step + k % 2;
+      word[0] = low_word(spans[i].weight[tap]);
+      if (digits == 2) word[2] = high_word(spans[i].weight[tap]);
+    }
+  }
+
+  for (Index i = 0; i < blocks.count; i += kTransposedPixels) {
+    const auto [low, high] =
+        std::minmax_element(blocks.base.begin() + i, blocks.base.begin() + i + kTransposedPixels);
+    const Index left = *low, right = *high + blocks.steps;
+    if (i == 0 || left < blocks.tiles.back().first_pair ||
+        right - blocks.tiles.back().first_pair > kPairsInCache) {
+      blocks.tiles.push_back({i, i, left, left});
+    }
+    Tile& tile = blocks.tiles.back();
+    tile.stop_output += kTransposedPixels;
+    while (tile.stop_pair < right) tile.stop_pair += kPairsAtOnce;
+    blocks.tile_pairs = std::max(blocks.tile_pairs, tile.stop_pair - tile.first_pair);
+    blocks.reach = std::max(blocks.reach, 2 * tile.stop_pair);
+    for (Index k = i; k < i + kTransposedPixels; ++k) {
+      blocks.base[k] = static_cast<int32_t>(3 * (blocks.base[k] - tile.first_pair));
+    }
   }
   return blocks;
 }

@@ -10,7 +10,7 @@
 
 namespace fastpatch {
 
-// Rows that one integer horizontal call resizes. Their lines share each load of the weights.
+// Rows that one integer horizontal call resizes by shuffles. Their lines share the weights' loads.
 constexpr int kRows = 4, kLines = 3 * kRows;
 constexpr int kMaxFloatLanes = 16;
 // Outputs per transposed tile of the float horizontal pass; keeps the tile in L1.
@@ -40,6 +40,11 @@ struct BlockShape {
   int steps_per_window;  // at least this many steps can pick from one window
 };
 
+// Outputs whose inputs are transposed together. Inputs are counted in pairs of pixels.
+struct Tile {
+  Index first_output, stop_output, first_pair, stop_pair;
+};
+
 // Horizontal integer taps, rearranged for byte shuffles. A block is one vector of 32-bit lanes. At
 // each step, every lane picks two neighbouring bytes out of a loaded window. `split` lanes share
 // an output, which keeps a block's bytes inside the window however strong the downscale.
@@ -52,9 +57,21 @@ struct Blocks {
   std::vector<int32_t> base;
   Lines<uint8_t> shuffle;  // one line: [block][byte]
   Lines<int16_t> words;    // one line: [block][step][digit][word], weights in base 65536
+
+  int rows = kRows;  // that one call resizes
+  std::vector<Tile> tiles;
+  Index tile_pairs = 0;  // in the widest tile
 };
 
 Blocks arrange_blocks(const Taps& taps, BlockShape shape);
+
+// The other arrangement needs no shuffle at each step, because the lines are transposed first: a
+// vector holds the same pair of pixels from each of kTransposedRows rows. A block is then one
+// output, its base counts vectors from its tile's start, and `words` is [output / 4][step][output %
+// 4][digit][word].
+constexpr int kTransposedRows = 8;
+constexpr Index kTransposedPixels = 16;  // of a line, that are transposed at once, in or out
+Blocks arrange_transposed(const Taps& taps);
 
 // One output row of the vertical integer pass. Rows come in pairs, the last maybe with weight 0.
 struct Column {
@@ -82,6 +99,15 @@ inline int16_t high_word(int32_t weight) {
 struct Ahead {
   uintptr_t line[3 * kMaxFloatLanes];
   Index count, bytes;
+};
+
+struct BytePass {
+  // 1 for planes. The transposed arrangement also reads 3 or 4, from the first line of each row.
+  int pixel_bytes;
+  uint8_t* const* out;
+  int32_t* tile;  // [pair][channel][row]
+  const Ahead& ahead;
+  Backlog& backlog;
 };
 
 // A byte as a float: x * factor / divisor, each step rounded to float32.
@@ -137,9 +163,8 @@ struct Kernels {
   Blocks (*arrange)(const Taps&);
   // Splits n pixels of 3 or 4 bytes into three planes. Reads nothing past the last third byte.
   void (*deinterleave)(const uint8_t* pixels, int pixel_bytes, Index n, uint8_t* const* planes);
-  // Resizes kLines lines.
-  void (*horizontal)(const Taps&, const Blocks&, const uint8_t* const* in, uint8_t* const* out,
-                     const Ahead&, Backlog&);
+  // Resizes the three lines of each of `Blocks::rows` rows.
+  void (*horizontal)(const Taps&, const Blocks&, const uint8_t* const* in, const BytePass&);
   void (*vertical)(const Column&, Index n, uint8_t* out);
   void (*look_up)(const uint8_t* in, Index n, const ValueTable&, int element_bytes, uint8_t* out);
   // Copies whole, aligned runs of 16 bytes past the cache; `fence` orders them before later stores.

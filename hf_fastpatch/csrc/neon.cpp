@@ -115,10 +115,9 @@ void four_lines(const Blocks& blocks, const uint8_t* const* in, uint8_t* const* 
   }
 }
 
-void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, uint8_t* const* out,
-                const Ahead&, Backlog&) {
+void horizontal(const Taps&, const Blocks& blocks, const uint8_t* const* in, const BytePass& pass) {
   for (int r = 0; r < kLines; r += 4) {
-    (blocks.digits == 1 ? four_lines<1> : four_lines<2>)(blocks, in + r, out + r);
+    (blocks.digits == 1 ? four_lines<1> : four_lines<2>)(blocks, in + r, pass.out + r);
   }
 }
 

@@ -46,17 +46,33 @@ class Reader {
   // Planar rows need no copy where `reach` elements from their start stay inside their memory.
   bool find_in_frame(Index y, Index reach, const T** planes) const {
     const Part& part = part_at(y);
-    const Index last_row = std::max<Index>(0, (part.height - 1) * part.row_stride);
     const auto address = reinterpret_cast<uintptr_t>(part.data);
-    if (frame_.blend || part.width != frame_.width || part.pixel_stride != kSize ||
+    if (frame_.blend || part.pixel_stride != kSize ||
         (address | part.row_stride | part.channel_stride) % kSize != 0 ||
-        (y - part.top) * part.row_stride + reach * kSize > last_row + part.width * kSize) {
+        !reaches(part, y, reach)) {
       return false;
     }
     for (int c = 0; c < 3; ++c) {
       planes[c] = reinterpret_cast<const T*>(row_of(part, y) + c * part.channel_stride);
     }
     return true;
+  }
+
+  // The same for rows of packed RGB pixels. Returns the bytes of a pixel, or 0 if a row needs a
+  // copy.
+  int find_packed(Index first, Index last, int rows, Index reach, const T** lines) const {
+    const Index step = frame_.parts[0].pixel_stride;
+    if (frame_.blend || (step != 3 && step != 4)) return 0;
+    for (int r = 0; r < rows; ++r) {
+      const Index y = std::min(first + r, last);
+      const Part& part = part_at(y);
+      // A load may pass the last pixel that it is for by two pixels.
+      if (part.channel_stride != 1 || part.pixel_stride != step || !reaches(part, y, reach + 2)) {
+        return 0;
+      }
+      lines[3 * r] = row_of(part, y);
+    }
+    return static_cast<int>(step);
   }
 
   // The memory of `rows` rows from y on, as three lines for each, in the order of their addresses.
@@ -91,6 +107,13 @@ class Reader {
 
   static bool holds(const Part& part, Index y) {
     return y >= part.top && y < part.top + part.height;
+  }
+
+  // Whether the part has the whole row, and `reach` pixels from its start stay inside its memory.
+  bool reaches(const Part& part, Index y, Index reach) const {
+    const Index last_row = std::max<Index>(0, (part.height - 1) * part.row_stride);
+    return part.width == frame_.width &&
+           (y - part.top) * part.row_stride + (reach - part.width) * part.pixel_stride <= last_row;
   }
 
   static const uint8_t* row_of(const Part& part, Index y) {

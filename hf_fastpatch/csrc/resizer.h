@@ -51,13 +51,14 @@ class Passes {
         horizontal_(*resize.horizontal),
         vertical_(*resize.vertical),
         widening_(resize.widening()),
-        group_(kFloat ? kernels_.float_lanes : kRows),
+        group_(kFloat ? kernels_.float_lanes : horizontal_.blocks.rows),
         reach_(kFloat ? horizontal_.taps.inputs + kTurnBytes / Index{sizeof(In)}
                       : horizontal_.blocks.reach),
         ring_rows_(vertical_.taps.width + group_),
         staged_(3 * group_, std::max(horizontal_.taps.inputs, reach_)),
         ring_(3 * ring_rows_, horizontal_.taps.outputs),
-        tile_(1, kFloat ? tile_floats(horizontal_.taps) : 0),
+        tile_(1,
+              kFloat ? tile_floats(horizontal_.taps) : 3 * group_ * horizontal_.blocks.tile_pairs),
         rows_(vertical_.taps.width + 1) {}
 
   void write_row(Rows<In, T>& reader, Index y, T* const* planes) {
@@ -111,15 +112,20 @@ class Passes {
     const In* in[3 * kMaxFloatLanes];
     T* out[3 * kMaxFloatLanes];
     const Index last = std::min(next_ + group_, vertical_.taps.inputs) - 1;
+    int packed_bytes = 0;
+    if constexpr (!kFloat) {
+      if (!horizontal_.blocks.tiles.empty())
+        packed_bytes = reader.find_packed(next_, last, group_, reach_, in);
+    }
     Index slot = next_ % ring_rows_;
     for (int r = 0; r < group_; ++r, slot = slot + 1 == ring_rows_ ? 0 : slot + 1) {
+      for (int c = 0; c < 3; ++c) out[3 * r + c] = ring_[3 * slot + c];
       const Index y = std::min(next_ + r, last);
+      if (packed_bytes || reader.find_in_place(y, last, reach_, in + 3 * r)) continue;
       In* const staged[3] = {staged_[3 * r], staged_[3 * r + 1], staged_[3 * r + 2]};
-      for (int c = 0; c < 3; ++c) in[3 * r + c] = staged[c], out[3 * r + c] = ring_[3 * slot + c];
-      if (!reader.find_in_place(y, last, reach_, in + 3 * r)) {
-        reader.read(y, staged);
-        backlog_.advance(horizontal_.taps.inputs);
-      }
+      reader.read(y, staged);
+      std::copy_n(staged, 3, in + 3 * r);
+      backlog_.advance(horizontal_.taps.inputs);
     }
     next_ += group_;
     const Ahead ahead = reader.ahead(next_, group_);
@@ -128,7 +134,8 @@ class Passes {
     } else if constexpr (kFloat) {
       kernels_.widening_horizontal(horizontal_.taps, in, {out, tile_[0], widening_, ahead});
     } else {
-      kernels_.horizontal(horizontal_.taps, horizontal_.blocks, in, out, ahead, backlog_);
+      kernels_.horizontal(horizontal_.taps, horizontal_.blocks, in,
+                          {std::max(packed_bytes, 1), out, tile_[0], ahead, backlog_});
     }
   }
 
@@ -141,7 +148,7 @@ class Passes {
   const Index reach_, ring_rows_;
   Lines<In> staged_;
   Lines<T> ring_;
-  Lines<float> tile_;
+  Lines<std::conditional_t<kFloat, float, int32_t>> tile_;
   std::vector<const T*> rows_;
   Index next_ = 0;  // the first source row that is not yet in the ring
 };

@@ -88,9 +88,8 @@ void four_lines(const Taps& taps, const uint8_t* const* in, uint8_t* const* out)
   }
 }
 
-void horizontal(const Taps& taps, const Blocks&, const uint8_t* const* in, uint8_t* const* out,
-                const Ahead&, Backlog&) {
-  for (int r = 0; r < kLines; r += 4) four_lines(taps, in + r, out + r);
+void horizontal(const Taps& taps, const Blocks&, const uint8_t* const* in, const BytePass& pass) {
+  for (int r = 0; r < kLines; r += 4) four_lines(taps, in + r, pass.out + r);
 }
 
 void vertical(const Column& column, Index n, uint8_t* out) {
