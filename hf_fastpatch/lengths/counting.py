@@ -19,7 +19,8 @@ def ids_of(
     # Nested dictionaries are copied, because upstream modifies them.
     kwargs = {name: dict(v) if isinstance(v, dict) else v for name, v in kwargs.items()}
     kwargs.pop("return_tensors", None)
-    compat.keywords_of_the_call(kwargs)["return_mm_token_type_ids"] = False  # they are slow
+    if compat.VERSION >= (5, 0):  # they are slow, but older processors may refuse the keyword
+        compat.keywords_of_the_call(kwargs)["return_mm_token_type_ids"] = False
     kwargs |= {"tokenize": True, "return_dict": True}
     run = partial(processor.apply_chat_template, conversation, **kwargs)
     result = run() if decodes else plan_only(run)[0]

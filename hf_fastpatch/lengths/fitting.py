@@ -1,7 +1,9 @@
 """`fit_tokens`: finds the largest pixel budgets with which a conversation is short enough."""
 
+import math
 import sys
-from collections.abc import Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import index
 from typing import TYPE_CHECKING, Any
@@ -9,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 from ..attach.loading import swapped_copy
 from ..processors import compat
 from ..processors.call import Keywords, SubProcessor
+from ..processors.dispatch import Outcome, plan_only
 from ..processors.full import GROUPS
+from ..processors.fused.job import Job
 from ..processors.inputs.messages import tidy_conversations
 from .counting import ids_of, require_full_processor
 
@@ -28,7 +32,6 @@ _LIMITS = {
 }
 _CHOICES = "_SUPPORTED_SOFT_TOKENS"  # the constant in which Gemma lists the only budgets it takes
 _PADDING_AND_TRUNCATION = ("padding", "pad_to_multiple_of", "truncation", "max_length")
-_ESTIMATES = 4  # steps of the search that assume tokens to be proportional to the budget
 
 
 class _Reusable(dict[str, Any]):
@@ -60,6 +63,8 @@ def _grouped(processor: "ProcessorMixin", kwargs: Keywords) -> Keywords:
     Beside such a group, upstream refuses or ignores a keyword that is outside it.
     """
     call = compat.keywords_of_the_call(kwargs := _copied(kwargs))
+    # transformers 5.4 discards `processor_kwargs`, with our budgets, if one of these is beside it.
+    call |= {name: kwargs.pop(name) for name in _PADDING_AND_TRUNCATION if name in kwargs}
     names = {*GROUPS.values(), "size"}
     names.update(*(compat.declared_keywords(getattr(processor, part, None)) for part in GROUPS))
     names.discard("return_tensors")
@@ -75,26 +80,37 @@ def _grouped(processor: "ProcessorMixin", kwargs: Keywords) -> Keywords:
     return kwargs
 
 
-def _length(processor: "ProcessorMixin", conversation: Any, kwargs: Keywords) -> int:
-    return len(ids_of(processor, conversation, _copied(kwargs, _PADDING_AND_TRUNCATION)))
+def _count(
+    processor: "ProcessorMixin", conversation: Any, kwargs: Keywords
+) -> tuple[int, list[Outcome]]:
+    """The length before padding and truncation, and the calls of the processor's parts."""
+    kwargs = _copied(kwargs, _PADDING_AND_TRUNCATION)
+    # The scope that skips decoding is opened here and not by `ids_of`, to learn of those calls.
+    return plan_only(lambda: len(ids_of(processor, conversation, kwargs, decodes=True)))
 
 
-def _turn_with(contents: list[Any]) -> list[Any]:
-    return [{"role": "user", "content": [*contents, {"type": "text", "text": "Describe."}]}]
+def _estimated_tokens(job: Job, pixels: int, is_per_frame: bool) -> float:
+    """The job's vision tokens under a budget, if each side is rounded down to whole tokens."""
+    side, temporal = job.settings.token_pixels, job.settings.layout.temporal
+    tokens = 0.0
+    for clip in job.plan.clips:
+        frames = 1 if is_per_frame else max(len(clip.frames), temporal)
+        size, grid = clip.frames[0].size, [edge // side for edge in clip.geometry.canvas]
+        if frames * math.prod(clip.geometry.canvas) > pixels:
+            shrink = math.sqrt(frames * math.prod(size) / pixels)
+            grid = [max(int(edge / shrink / side), 1) for edge in size]
+        tokens += math.ceil(len(clip.frames) / temporal) * math.prod(grid)
+    return tokens / job.settings.token_shape[0]
 
 
-class _Media:
-    """A conversation's images, or its videos, and their length under each smaller budget.
-
-    They are counted in a turn of their own, so that a long text is not tokenized at every step.
-    """
+class _Budget:
+    """The lower budgets that the images, or the videos, can be given. A step is an index of one."""
 
     def __init__(
-        self, processor: "ProcessorMixin", name: str, contents: list[Any], kwargs: Keywords
+        self, processor: "ProcessorMixin", name: str, kwargs: Keywords, calls: list[Outcome]
     ) -> None:
         part: SubProcessor = getattr(processor, name)
-        self.group, self.kwargs, self.count = GROUPS[name], kwargs, len(contents)
-        self.measure = partial(_length, processor, _turn_with(contents))
+        self.group = GROUPS[name]
         given = compat.keywords_of_the_call(_copied(kwargs)).get(self.group, {})
         settings = compat.merged_keywords(processor, {self.group: given})[self.group]
 
@@ -106,23 +122,25 @@ class _Media:
         self.limits = {name: setting(name) for pair in _LIMITS.items() for name in pair if name}
         self.limits |= {name: self.size.get(name) for name in ("longest_edge", "shortest_edge")}
         self.names = [name for name in _LIMITS if self.limits[name]]
-        self.budgets: Sequence[int] = ()
+        self.budgets: Sequence[int]
+        self.jobs: list[Job] = []  # only those whose tokens can be estimated
         if {"max_pixels", "longest_edge"}.issuperset(self.names):
             # One of these may override the other, so both are set. A step is one token's pixels.
             is_area = self.limits["min_pixels"] or self.limits["shortest_edge"]
             side = (setting("patch_size") or 1) * (setting("merge_size") or 1) if is_area else 1
             top = max((self.limits[name] for name in self.names), default=0)
             self.budgets = range(side**2, top, side**2)
+            if side > 1:
+                self.jobs = [c.job for c in calls if c.job and c.call and c.call.processor is part]
         else:
             self.names, top = self.names[:1], self.limits[self.names[0]]
             modules = (vars(sys.modules[cls.__module__]) for cls in type(part).__mro__)
             allowed = next((names[_CHOICES] for names in modules if _CHOICES in names), None)
             self.budgets = [n for n in allowed if n < top] if allowed else range(1, top)
-        self.step = len(self.budgets)  # the step past the last budget changes nothing
-        self.lengths: dict[int, int | None] = {self.step: self.measure(kwargs)}
+        self.top = len(self.budgets)  # the step past the last budget changes nothing
 
     def applied(self, kwargs: Keywords, step: int) -> Keywords:
-        if step == len(self.budgets):
+        if step == self.top:
             return kwargs
         names = [name for upper in self.names for name in (upper, _LIMITS[upper]) if name]
         limits = {n: min(self.limits[n], self.budgets[step]) for n in names if self.limits[n]}
@@ -131,47 +149,93 @@ class _Media:
             limits["size"] = {k: v for k, v in self.size.items() if v is not None} | edges
         return _updated(kwargs, self.group, limits)
 
-    def length_at(self, step: int) -> int | None:
-        """None if the budget is too small for the model to make a picture."""
-        if step not in self.lengths:
-            try:
-                self.lengths[step] = self.measure(self.applied(self.kwargs, step))
-            except (ArithmeticError, RuntimeError, ValueError):
-                self.lengths[step] = None
-        return self.lengths[step]
+    def _estimate(self, is_per_frame: bool, step: int) -> float:
+        pixels = self.budgets[step] if step < self.top else sys.maxsize
+        return sum(_estimated_tokens(job, pixels, is_per_frame) for job in self.jobs)
 
-    @property
-    def length(self) -> int:
-        return self.length_at(self.step) or 0
+    def _guess(self, lengths: dict[int, int], most: int) -> int:
+        """The largest step that should fit, going by the lengths at other steps."""
+        step, length = next(reversed(lengths.items()))
 
-    def shrink_to(self, most: int) -> None:
-        """Choose the largest budget that gives at most this length, or else the smallest one."""
-        most = max(most, 0)  # a budget that is too small counts as 0, and the search goes upwards
-        if (self.lengths[len(self.budgets)] or 0) <= most:
-            self.step = len(self.budgets)
-            return
-        low = max((s for s, length in self.lengths.items() if (length or 0) <= most), default=-1)
-        high = min(step for step in self.lengths if step > low)
-        guess, tries = most // self.count, 0
+        def error(estimate: Callable[[int], float]) -> float:
+            return abs(lengths[self.top] - length - estimate(self.top) + estimate(step))
+
+        # Some models apply a budget to each frame, and others to all the frames together.
+        estimate = min((partial(self._estimate, each) for each in (True, False)), key=error)
+        return bisect_right(range(self.top), most - length + estimate(step), key=estimate) - 1
+
+    def largest_step(self, length_at: Callable[[int], int | None], most: int) -> int:
+        """The largest step that gives at most this length, or else the smallest usable one.
+
+        Estimates only choose the steps to count. Where they are exact, two counts settle it.
+        """
+        lengths = {self.top: length_at(self.top) or 0}
+        if lengths[self.top] <= most:
+            return self.top
+        low, high = -1, self.top
         while high - low > 1:
-            step = guess if tries < _ESTIMATES and low < guess < high else (low + high) // 2
-            length, tries = self.length_at(step) or 0, tries + 1
-            low, high = (step, high) if length <= most else (low, step)
-            # Aiming slightly past the answer closes in on it from both sides.
-            guess = int((step + 1) * most / max(length, 1) * (1.02 if length <= most else 0.98))
-        self.step = low if low >= 0 and self.length_at(low) else high
+            step = (low + high) // 2
+            if self.jobs:
+                # If the guesses keep missing, a growing margin turns this into a bisection.
+                margin = min(2 ** max(len(lengths) - 4, 0), (high - low) // 2)
+                step = min(max(self._guess(lengths, most), low + margin), high - margin)
+            lengths[step] = length_at(step) or 0
+            low, high = (step, high) if lengths[step] <= most else (low, step)
+        return low if lengths.get(low) else high
 
 
-def _media_of(processor: "ProcessorMixin", conversation: Any, kwargs: Keywords) -> list[_Media]:
-    """The videos, and then the images."""
+class _Search:
+    """The step that is chosen for each budget, and the lengths that have been counted."""
+
+    def __init__(
+        self, count: Callable[[Keywords], int], kwargs: Keywords, budgets: list[_Budget], whole: int
+    ) -> None:
+        self._count, self._kwargs = count, kwargs
+        self.steps = {budget: budget.top for budget in budgets}
+        self._lengths: dict[tuple[int, ...], int | None] = {tuple(self.steps.values()): whole}
+
+    def keywords(self, steps: dict[_Budget, int]) -> Keywords:
+        kwargs = self._kwargs
+        for budget, step in steps.items():
+            kwargs = budget.applied(kwargs, step)
+        return kwargs
+
+    def length(self, steps: dict[_Budget, int]) -> int | None:
+        """None if a budget is too small for the model to make a picture."""
+        if (key := tuple(steps.values())) not in self._lengths:
+            try:
+                self._lengths[key] = self._count(self.keywords(steps))
+            except (ArithmeticError, RuntimeError, ValueError):
+                self._lengths[key] = None
+        return self._lengths[key]
+
+    def choose(self, budget: _Budget, most: int) -> None:
+        chosen = budget.largest_step(lambda step: self.length(self.steps | {budget: step}), most)
+        self.steps[budget] = chosen
+
+
+def _share_of_videos(
+    processor: "ProcessorMixin", media: dict[str, list[Any]], kwargs: Keywords
+) -> float:
+    """The fraction of the media's tokens that are the videos'."""
+    text = {"type": "text", "text": "Describe."}
+    empty, videos, images = (
+        _count(processor, [{"role": "user", "content": [*parts, text]}], kwargs)[0]
+        for parts in ([], *media.values())
+    )
+    return (videos - empty) / max(videos + images - 2 * empty, 1)
+
+
+def _media_of(processor: "ProcessorMixin", conversation: Any) -> dict[str, list[Any]]:
+    """The videos, and then the images, by the name of their processor."""
     turns = [turn.get("content") for turn in conversation]
     contents = [item for turn in turns if isinstance(turn, (list, tuple)) for item in turn]
-    return [
-        _Media(processor, f"{kind}_processor", chosen, kwargs)
+    return {
+        f"{kind}_processor": chosen
         for kind in ("video", "image")
         if (chosen := [item for item in contents if item.get("type") == kind])
         and getattr(processor, f"{kind}_processor", None) is not None
-    ]
+    }
 
 
 def fit_tokens(
@@ -210,25 +274,22 @@ def fit_tokens(
     ):
         raise TypeError("fit_tokens takes one conversation, which is a list of messages")
     processor = swapped_copy(processor)
-    if (excess := _length(processor, conversation, kwargs) - index(max_tokens)) <= 0:
+    whole, calls = _count(processor, conversation, kwargs)
+    if (excess := whole - index(max_tokens)) <= 0:
         return _copied(kwargs)
 
-    kwargs = _grouped(processor, kwargs)
-    media = _media_of(processor, conversation, kwargs)
-    room = sum(kind.length for kind in media) - excess
-    if len(media) > 1:
+    kwargs, media = _grouped(processor, kwargs), _media_of(processor, conversation)
+    budgets = [_Budget(processor, name, kwargs, calls) for name in media]
+    search = _Search(lambda each: _count(processor, conversation, each)[0], kwargs, budgets, whole)
+    if len(budgets) > 1:
         # The videos first give up their share. Then each kind takes what the other has left.
-        empty = _length(processor, _turn_with([]), kwargs)
-        of_videos, of_images = (kind.length - empty for kind in media)
-        media[0].shrink_to(media[0].length - excess * of_videos // max(of_videos + of_images, 1))
-    for kind in reversed(media):
-        kind.shrink_to(room - sum(other.length for other in media if other is not kind))
-    for kind in media:
-        kwargs = kind.applied(kwargs, kind.step)
+        search.choose(budgets[0], whole - int(excess * _share_of_videos(processor, media, kwargs)))
+    for budget in reversed(budgets):
+        search.choose(budget, max_tokens)
 
-    if (length := _length(processor, conversation, kwargs)) > max_tokens:
+    if (length := search.length(search.steps) or whole) > max_tokens:
         raise ValueError(
             f"the conversation has {length} tokens with the smallest images and videos that this "
             f"processor's budgets allow, and max_tokens is {max_tokens}"
         )
-    return kwargs
+    return search.keywords(search.steps)

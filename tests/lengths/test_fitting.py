@@ -4,13 +4,15 @@ import copy
 import io
 
 import pytest
+import transformers
 from PIL import Image, ImageFile
 from support import TRANSFORMERS, noise, picture, write_mp4
 from support.tiny_models import KINDS
-from transformers import AutoProcessor, PixtralProcessor
+from transformers import AutoProcessor, AutoTokenizer, PixtralProcessor
 
 from hf_fastpatch import count_tokens, enable, explain, fit_tokens
 from hf_fastpatch.engines.native.engine import NativeEngine
+from hf_fastpatch.lengths import fitting
 from hf_fastpatch.processors.compat import class_of, keywords_of_the_call
 from hf_fastpatch.processors.families import FAMILIES
 from hf_fastpatch.sources.images.files import FileImage
@@ -67,6 +69,30 @@ def test_it_fits_and_the_next_larger_size_does_not(checkpoints, kind, media):
             assert length(processor, conversation, one_step_larger(processor, kwargs, group)) > most
 
 
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])
+def test_the_search_takes_few_counts(checkpoints, monkeypatch, kind):
+    processor, given = (
+        AutoProcessor.from_pretrained(checkpoints[kind]),
+        of_the_call(do_sample_frames=False),
+    )
+    photo, video = ("image", picture(480, 640)), ("video", noise(6, 330, 450, 3))
+    counts, ids_of = [], fitting.ids_of
+    monkeypatch.setattr(fitting, "ids_of", lambda *a, **k: counts.append(1) or ids_of(*a, **k))
+    for media, most in (([photo], 3), ([photo, ("image", picture(700, 300))], 3), ([video], 4)):
+        for max_tokens in (170, 211, 290):
+            counts.clear()
+            fit_tokens(processor, chat(*media), max_tokens, **given)
+            assert 1 < len(counts) <= most
+
+
+@pytest.mark.parametrize("factor", [0, 0.1, 10])
+def test_wrong_estimates_do_not_change_the_result(stock, monkeypatch, factor):
+    conversation, estimate = chat(("image", picture(600, 800))), fitting._estimated_tokens
+    expected = fit_tokens(stock, conversation, 300)
+    monkeypatch.setattr(fitting, "_estimated_tokens", lambda *given: factor * estimate(*given))
+    assert fit_tokens(stock, conversation, 300) == expected
+
+
 def test_images_and_videos_shrink_alike(stock):
     conversation = chat(("image", picture(900, 1200)), ("video", noise(4, 480, 640, 3)))
     given = of_the_call(do_sample_frames=False)
@@ -91,7 +117,8 @@ def test_the_callers_keywords_keep_their_effect(stock, tmp_path, nests):
     given = {"fps": 4, "size": {"shortest_edge": 4096, "longest_edge": 400_000}}
     given |= {"padding": "max_length", "max_length": 400, "truncation": True}
     given = of_the_call(**given) if nests else given
-    result = processed(stock, conversation, fit_tokens(stock, conversation, 400, **given))
+    result = processed(stock, conversation, kwargs := fit_tokens(stock, conversation, 400, **given))
+    assert keywords_of_the_call(kwargs)["max_length"] == 400
     assert result["video_grid_thw"][0][0] == 6  # three seconds, in pairs of frames
     assert len(result["input_ids"][0]) == 400 and 360 < sum(result["attention_mask"][0]) <= 400
 
@@ -185,3 +212,45 @@ def test_every_family_with_a_budget(checkpoints, family):
     assert most * (0.5 if is_coarse else 0.85) < fitted <= most
     with pytest.raises(ValueError, match="max_tokens is 3"):
         fit_tokens(processor, conversation, 3, **given)
+
+
+def tiling_processor(model, folder):
+    """The model's own full processor, with small tiles, around the tiny tokenizer."""
+    marks = {"start_image_token": "<|vision_start|>", "end_image_token": "<|vision_end|>"}
+    marks |= {"context_image_token": IMAGE, "video_token": "<|video_pad|>"}
+    tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=marks)
+    tokenizer.add_tokens(["<image>", "<|image|>", "<|patch|>"], special_tokens=True)
+    name = {"InternVL": "GotOcr2"}.get(model, model)
+    suffix = "Fast" if TRANSFORMERS < (5, 4) and model != "SmolVLM" else ""
+    cls = getattr(transformers, f"{name}ImageProcessor{suffix}")
+    if model == "SmolVLM":
+        parts = {
+            "image_processor": cls(size={"longest_edge": 224}, max_image_size={"longest_edge": 56})
+        }
+    else:
+        parts = {"image_processor": cls(size={"height": 56, "width": 56})}
+    if model != "Llama4":
+        parts["video_processor"] = getattr(transformers, f"{model}VideoProcessor")()
+    processor = getattr(transformers, f"{model}Processor")(tokenizer=tokenizer, **parts)
+    processor.chat_template = TEMPLATE.replace("mark", repr(str(processor.image_token)))
+    return processor
+
+
+@pytest.mark.parametrize("model", ["InternVL", "Llama4", "SmolVLM"])
+def test_a_tiling_model_gets_the_most_tiles_that_fit(checkpoints, monkeypatch, model):
+    # SmolVLM's processor insists on this package, which it needs only for videos.
+    monkeypatch.setattr("transformers.models.smolvlm.processing_smolvlm.num2words", str)
+    processor = tiling_processor(model, checkpoints["qwen2_vl"])
+    conversation = chat(("image", picture(300, 400)))
+    budgets = [{"max_patches": count} for count in range(1, 17)]
+    if model == "SmolVLM":
+        budgets = [{"size": {"longest_edge": edge}} for edge in range(14, 225, 14)]
+    whole = length(processor, conversation, {})
+    possible = {length(processor, conversation, of_the_call(images_kwargs=b)) for b in budgets}
+    shorter = sorted(each for each in possible if each < whole)
+    assert len(shorter) > 1
+    for wanted, longer in zip(shorter, [*shorter[1:], whole], strict=True):
+        kwargs = fit_tokens(processor, conversation, longer - 1)
+        assert wanted <= length(processor, conversation, kwargs) < longer
+    with pytest.raises(ValueError, match=f"has {shorter[0]} tokens"):
+        fit_tokens(processor, conversation, shorter[0] - 1)
