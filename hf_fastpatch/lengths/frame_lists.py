@@ -14,6 +14,11 @@ def _sets_sampling(kwargs: JsonObject) -> bool:
     return bool(kwargs.keys() & _SAMPLING) or any(map(_sets_sampling, filter(None, groups)))
 
 
+def _is_sampled_again(video: Any, frames: int) -> bool:
+    most = getattr(video, "max_frames", None) or frames
+    return bool(video.do_sample_frames) and (video.num_frames or min(frames, most)) != frames
+
+
 def with_all_listed_frames(
     processor: Any, messages: list[JsonObject], kwargs: JsonObject
 ) -> JsonObject:
@@ -26,6 +31,11 @@ def with_all_listed_frames(
     keywords = compat.keywords_of_the_call(kwargs := deepcopy(kwargs))
     if all(counts):
         keywords["do_sample_frames"] = False
+    elif any(_is_sampled_again(processor.video_processor, count) for count in counts if count):
+        raise ValueError(
+            "it has both a video file and a list of frames, and the limit on the file's frames "
+            "would also drop listed ones"
+        )
     elif rate := keywords.get("fps", kwargs.get("fps", processor.video_processor.fps)):
         # The files beside them must be sampled, so the lists are said to have the wanted rate.
         # A file's own metadata replaces its entry.

@@ -88,11 +88,21 @@ def _arrow_batches(file: BinaryIO) -> Iterator[Any]:
 BATCH_READERS = {".parquet": _parquet_batches, ".arrow": _arrow_batches}
 
 
+def _rows_of(batch: Any) -> list[Any]:
+    """Always one item for each row, because `--keep` pairs the rows of a batch with lengths."""
+    try:
+        rows = batch.to_pylist()
+        has_json = any("arrow.json" in str(kind) for kind in batch.schema.types)
+        return [_with_json_parsed(row, batch.schema) for row in rows] if has_json else rows
+    except Exception as error:  # such as text that is not UTF-8, or a date after the year 9999
+        if len(batch) == 1:
+            return [ReadFailure(f"one of its values cannot be read: {error}")]
+        return [row for index in range(len(batch)) for row in _rows_of(batch.slice(index, 1))]
+
+
 def _read_columns(file: BinaryIO) -> Iterator[Any]:
     for batch in BATCH_READERS[Path(file.name).suffix.lower()](file):
-        has_json = any("arrow.json" in str(kind) for kind in batch.schema.types)
-        for row in batch.to_pylist():
-            yield _with_json_parsed(row, batch.schema) if has_json else row
+        yield from _rows_of(batch)
 
 
 def _as_text(file: BinaryIO, newline: str | None = None) -> TextIO:

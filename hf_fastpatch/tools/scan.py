@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
+from operator import countOf
 from pathlib import Path
 
 from tqdm import tqdm
@@ -166,8 +167,13 @@ def _remaining(shards: Iterator[Shard], journal: Journal) -> tuple[Iterator[Shar
         done, last = done + len(batch), batch.slice(len(batch) - 1).to_pylist()[0]
     if last is None:
         return shards, 0
+    # A file comes twice if both it and its folder were named, so the rows decide which time it was.
+    batches = (batch.to_pydict() for batch in journal.saved_batches())
+    places = (place for batch in batches for place in zip(batch["file"], batch["row"], strict=True))
+    visits = countOf(places, (last["file"], last["row"]))
     for shard in shards:
-        if last["file"] in (names := [_as_utf8(path) for path in shard.paths]):
+        visits -= last["file"] in (names := [_as_utf8(path) for path in shard.paths])
+        if not visits:
             rest = shard._replace(start=names.index(last["file"]) + last["row"] + 1)
             return chain([rest], shards), done
     raise FileNotFoundError(f"{last['file']} has gone; run the command again")

@@ -143,3 +143,12 @@ def test_a_scan_in_the_first_format_is_neither_reused_nor_resumed(scan, monkeypa
     os.renames("out.parquet", ".out.parquet.partial/000000000.parquet")
     assert scan("data") == 0 and "Resuming" not in capsys.readouterr().err
     assert len(read("out.parquet")) == 1
+
+
+@pytest.mark.parametrize("name", ["kept.jsonl", "kept.parquet"])
+def test_a_value_that_cannot_be_read_costs_only_its_row(scan, name):
+    prompts = arrow.array([b"first", b"\xff", b"long " * 99, b"last"]).view(arrow.string())
+    parquet.write_table(arrow.table({"prompt": prompts}), "data/a.parquet")
+    parquet.write_table(arrow.table({"prompt": ["next"] * 4}), "data/b.parquet")
+    assert scan("data/a.parquet", "data/b.parquet", "--max-length", "90", "--keep", name) == 1
+    assert [each["prompt"] for each in read(name)] == ["first", "last", *["next"] * 4]

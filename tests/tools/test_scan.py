@@ -296,6 +296,10 @@ def test_frame_lists_beside_video_files(scan, real):
     a, b, both, swapped = (row["vision_tokens"] for row in scan(write_lines(rows)))
     assert a > 0 and both == swapped == a + b
     assert b == real([{"role": "user", "content": [{"type": "video", "video": movie}]}])[1]
+    for option in ("--num-frames", "--max-frames"):
+        result = scan("data/a.jsonl", option, "4", "--overwrite", status=1)
+        assert [row["vision_tokens"] for row in result[::2]] == [a, None]
+        assert "would also drop listed ones" in result[2]["error"]
 
 
 def test_the_summary_and_the_stamp(scan, expected, capsys):
@@ -354,6 +358,21 @@ def test_it_resumes(scan, source, monkeypatch, capsys):
     assert scan(source) == whole and len(seen) == 300
     assert "Resuming after 64 samples" in capsys.readouterr().err
     assert not list(Path().glob(".*"))
+
+
+def test_it_resumes_in_a_file_that_is_named_twice(scan, monkeypatch):
+    words = "data", write_lines([{"prompt": "Hi"}] * 70)
+    add, seen = lengths_file.Journal.add, []
+
+    def interrupted(journal, rows):
+        seen.extend(rows)
+        add(journal, rows)
+        if len(seen) == 70 + 64:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(lengths_file.Journal, "add", interrupted)
+    scan(*words, status=130)
+    assert [row["row"] for row in scan(*words)] == [*range(70)] * 2
 
 
 @linux_only
