@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from .keywords import with_call_keywords
 from .turns import JsonObject
 
 _SHAPES_KEPT = 4096
@@ -51,8 +52,8 @@ class TemplateCheck:
     _dropped: dict[object, tuple[str, ...]] = field(default_factory=dict)
 
     def _render(self, messages: list[JsonObject], kwargs: JsonObject) -> str:
-        kwargs = {name: dict(v) if isinstance(v, dict) else v for name, v in kwargs.items()}
-        return self.processor.apply_chat_template(messages, **kwargs | {"tokenize": False})
+        kwargs = with_call_keywords(kwargs) | {"tokenize": False}
+        return self.processor.apply_chat_template(messages, **kwargs)
 
     def _find_dropped(self, messages: list[JsonObject], kwargs: JsonObject) -> Iterator[str]:
         messages, labels = _with_labels(messages)

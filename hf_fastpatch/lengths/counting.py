@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..attach.loading import swapped_copy
 from ..processors import compat
 from ..processors.dispatch import plan_only
+from .keywords import with_call_keywords
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
@@ -16,12 +17,10 @@ def ids_of(
     processor: "ProcessorMixin", conversation: Any, kwargs: dict[str, Any], decodes: bool = False
 ) -> list[int]:
     """One conversation's `input_ids`. Its files are decoded only if `decodes` is set."""
-    # Nested dictionaries are copied, because upstream modifies them.
-    kwargs = {name: dict(v) if isinstance(v, dict) else v for name, v in kwargs.items()}
+    # Token types are slow to make, but in transformers 4 some processors refuse this keyword.
+    no_types = {"return_mm_token_type_ids": False} if compat.VERSION >= (5, 0) else {}
+    kwargs = with_call_keywords(kwargs, **no_types) | {"tokenize": True, "return_dict": True}
     kwargs.pop("return_tensors", None)
-    if compat.VERSION >= (5, 0):  # they are slow, but older processors may refuse the keyword
-        compat.keywords_of_the_call(kwargs)["return_mm_token_type_ids"] = False
-    kwargs |= {"tokenize": True, "return_dict": True}
     run = partial(processor.apply_chat_template, conversation, **kwargs)
     result = run() if decodes else plan_only(run)[0]
     (ids,) = result["input_ids"]

@@ -210,8 +210,9 @@ class _Search:
         return self._lengths[key]
 
     def choose(self, budget: _Budget, most: int) -> None:
-        chosen = budget.largest_step(lambda step: self.length(self.steps | {budget: step}), most)
-        self.steps[budget] = chosen
+        self.steps[budget] = budget.largest_step(
+            lambda step: self.length(self.steps | {budget: step}), most
+        )
 
 
 def _share_of_videos(

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -80,17 +79,17 @@ def _kept_tables(shard: Shard, lengths: Lengths) -> Iterator[Any]:
             yield arrow.Table.from_struct_array(arrow.array(some))
         return
     with open(shard.paths[0], "rb") as file:
-        for batch in _until_damaged(partial(read, file), lengths):
+        for batch in _until_damaged(read(file), lengths):
             column = arrow.array(list(islice(lengths, len(batch))), arrow.int64())
             table = arrow.Table.from_batches([batch])
             table = table.drop_columns([_COLUMN] if _COLUMN in table.column_names else [])
             yield table.append_column(_COLUMN, column).filter(column.is_valid())
 
 
-def _until_damaged(read: Callable[[], Iterator[Any]], lengths: Lengths) -> Iterator[Any]:
+def _until_damaged(batches: Iterator[Any], lengths: Lengths) -> Iterator[Any]:
     """The result has one failed sample in place of the rest of a damaged file."""
     try:
-        yield from read()
+        yield from batches
     except Exception:
         if next(lengths, 0) is not None:
             raise

@@ -1,4 +1,4 @@
-"""Refuses the keywords of `apply_chat_template` that transformers would silently ignore."""
+"""Reads and copies the keywords of `apply_chat_template`, and refuses any that would be ignored."""
 
 import re
 from inspect import signature
@@ -7,11 +7,19 @@ from typing import Any, get_args
 from transformers import ProcessorMixin
 from transformers.processing_utils import ProcessingKwargs
 
+from ..processors import compat
 from ..processors.full import GROUPS
 from ..processors.options import INSTANCE_OPTIONS
 
 SAMPLING_KEYWORDS = {"fps", "num_frames", "min_frames", "max_frames", "do_sample_frames"}
 _NESTED = ("processor_kwargs", "text_kwargs", "audio_kwargs", "common_kwargs", *GROUPS.values())
+
+
+def with_call_keywords(kwargs: dict[str, Any], **added: Any) -> dict[str, Any]:
+    """A copy that also gives `added` to the processor's call. Upstream modifies nested dicts."""
+    kwargs = {name: dict(v) if isinstance(v, dict) else v for name, v in kwargs.items()}
+    compat.keywords_of_the_call(kwargs).update(added)
+    return kwargs
 
 
 def given_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def _parquet_batches(file: BinaryIO) -> Iterator[Any]:
     table = import_optional("pyarrow.parquet").ParquetFile(
         file, buffer_size=_BUFFER_BYTES, pre_buffer=False
     )
-    return table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+    yield from table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
 
 
 def _arrow_batches(file: BinaryIO) -> Iterator[Any]:

@@ -11,13 +11,11 @@ from transformers import ProcessorMixin
 from ..integrations.qwen_vl_utils.fetching import tidied
 from ..integrations.qwen_vl_utils.functions import package, process_vision_info
 from ..integrations.qwen_vl_utils.sizes import blank_image, blank_video
-from ..processors import compat
 from ..processors.configs import budget_settings, pixel_budget, settings_of
 from ..processors.families import family_named
 from ..processors.inputs.messages import QWEN_VL_UTILS_KEYS
-from .keywords import SAMPLING_KEYWORDS, check_keywords, given_keywords
-
-JsonObject = dict[str, Any]
+from .keywords import SAMPLING_KEYWORDS, check_keywords, given_keywords, with_call_keywords
+from .turns import FILE_KEYS, KINDS, JsonObject, parts_in
 
 
 def _option(name: str) -> str:
@@ -39,6 +37,32 @@ def _refuse_sampling_keywords(kwargs: JsonObject) -> None:
             f"the keyword {ignored[0]} would be ignored, since qwen-vl-utils picks the frames; "
             "use --fps, --num-frames or --max-frames"
         )
+
+
+def _with_all_listed_frames(
+    processor: ProcessorMixin, parts: list[JsonObject], kwargs: JsonObject
+) -> JsonObject:
+    """The call's keywords. Listed frames were sampled already, unless `kwargs` says otherwise."""
+    videos = [p[key] for p in parts if p["type"] == "video" for key in FILE_KEYS if key in p]
+    counts = [len(video) if isinstance(video, list) else 0 for video in videos]
+    given = given_keywords(kwargs)
+    if not any(counts) or given.keys() & {"do_sample_frames", "num_frames", "video_metadata"}:
+        return kwargs
+    if all(counts):
+        return with_call_keywords(kwargs, do_sample_frames=False)
+    video = processor.video_processor
+    most = given.get("max_frames") or getattr(video, "max_frames", None) or max(counts)
+    if video.do_sample_frames and (video.num_frames or max(counts) > most):
+        raise ValueError(
+            "it has both a video file and a list of frames, and the limit on the file's frames "
+            "would also drop listed ones"
+        )
+    if not (rate := given.get("fps", video.fps)):
+        return kwargs
+    # The files beside them must be sampled, so the lists are said to have the wanted rate.
+    # A file's own metadata replaces its entry.
+    metadata = [{"total_num_frames": count, "fps": rate} for count in counts]
+    return with_call_keywords(kwargs, video_metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -137,9 +161,9 @@ class CountingRule:
 
         The library loads a whole conversation, so one part with its keys decides for all the parts.
         """
-        media = [p for m in messages for p in m["content"] if p["type"] in ("image", "video")]
+        media = [part for part in parts_in(messages) if part["type"] in KINDS]
         if not any(self.qwen_vl_utils or part.keys() & QWEN_VL_UTILS_KEYS for part in media):
-            return messages, kwargs
+            return messages, _with_all_listed_frames(processor, media, kwargs)
         patch_size, resized, metadata = _patch_size(processor), {}, []
         for part in media:
             pixels, facts = self._fetched(part, patch_size, decodes)
@@ -147,10 +171,7 @@ class CountingRule:
             metadata += [facts] if facts else []
         if metadata:
             _refuse_sampling_keywords(kwargs)
-            kwargs = {name: dict(v) if isinstance(v, dict) else v for name, v in kwargs.items()}
-            compat.keywords_of_the_call(kwargs).update(
-                video_metadata=metadata, do_sample_frames=False
-            )
+            kwargs = with_call_keywords(kwargs, video_metadata=metadata, do_sample_frames=False)
         return [
             m | {"content": [resized.get(id(p), p) for p in m["content"]]} for m in messages
         ], kwargs

@@ -19,13 +19,12 @@ from ..common.threads import cores
 from ..hub.checkpoints import load_full_processor
 from ..lengths.accounting import TemplateCheck
 from ..lengths.counting import ids_of
-from ..lengths.frame_lists import with_all_listed_frames
 from ..lengths.layouts import ColumnUsage, DatasetLayout, describe_usage
 from ..lengths.readers import import_optional, is_data_file, row_count
 from ..lengths.result_file import FORMAT, Journal, SampleLength, metadata_in, open_journal
 from ..lengths.rule import CountingRule
 from ..lengths.shards import Sample, Shard, file_states, shards_of
-from ..lengths.turns import JsonObject
+from ..lengths.turns import JsonObject, parts_in
 from ..processors.class_state import state_of
 from ..processors.configs import settings_of
 from ..processors.full import parts_of
@@ -75,7 +74,7 @@ class SampleCounter:
     def _open_images(self, messages: list[JsonObject]) -> None:
         """Turn bytes into images for a processor that is not fused, since it does not take them."""
         cls: type = type(self.processor.image_processor)
-        for part in (part for message in messages for part in message["content"]):
+        for part in parts_in(messages):
             if isinstance(part.get("image"), bytes) and not state_of(cls):
                 part["image"] = open_image(part["image"], loader_for(cls))
 
@@ -88,7 +87,6 @@ class SampleCounter:
         self._template.require_all(messages, kwargs)
         self._open_images(messages)
         messages, kwargs = self.rule.applied(self.processor, messages, kwargs, self.decode)
-        kwargs = with_all_listed_frames(self.processor, messages, kwargs)
         return ids_of(self.processor, messages, kwargs, self.decode)
 
     def _length(self, sample: Sample) -> Counted:
