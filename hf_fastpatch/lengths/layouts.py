@@ -108,7 +108,7 @@ def _parsed(text: str | bytes) -> Any:
 
 
 def _row_of_tar_sample(members: TarSample) -> JsonObject:
-    """The sample's files as columns, and the columns of its JSON file, which override them."""
+    """The sample's files as columns, and the columns of its JSON file, which win unless empty."""
     row = _parsed(members.files["json"]) if "json" in members.files else {}
     files: JsonObject = {}
     for ending, content in members.files.items():
@@ -117,7 +117,8 @@ def _row_of_tar_sample(members: TarSample) -> JsonObject:
             files.setdefault("video" if is_video_name(f"a{name}") else "image", []).append(content)
         elif ending != "json":
             files[ending] = content
-    return {**files, **(row if isinstance(row, dict) else {"messages": row})}
+    row = row if isinstance(row, dict) else {"messages": row}
+    return row | {name: content for name, content in files.items() if not row.get(name)}
 
 
 def _row_of(content: object) -> JsonObject:
@@ -167,18 +168,32 @@ def _is_two_texts(value: object) -> bool:
     return isinstance(value, list) and list(map(type, value)) == [str, str]
 
 
+def _text_of(message: JsonObject) -> str:
+    return "".join(part.get("text", "") for part in message["content"])
+
+
 def _first_question(messages: list[JsonObject]) -> str | None:
-    contents = (message["content"] for message in messages if message["role"] == "user")
-    return next(("".join(part.get("text", "") for part in parts) for parts in contents), None)
+    return next((_text_of(message) for message in messages if message["role"] == "user"), None)
+
+
+def _texts_and_files(messages: list[JsonObject]) -> list[object]:
+    files = [part[key] for part in parts_in(messages) for key in FILE_KEYS if key in part]
+    return [*map(_text_of, messages), *files]
 
 
 def _joined(start: list[JsonObject], end: list[JsonObject], layout: RowLayout) -> list[JsonObject]:
+    prompt = start[:-1] if start and start[-1]["role"] == "assistant" else start
     question = _first_question(end)
-    if question is not None and (layout.is_start_whole or question == _first_question(start)):
-        return end  # it is a whole conversation
-    if layout.is_start_whole and start and start[-1]["role"] == "assistant":
-        return start[:-1] + end
-    return start + end
+    if layout.is_start_whole:
+        return prompt + end if question is None else end
+    if question is None or question != _first_question(start):
+        return start + end
+    repeated = _texts_and_files(end)  # it is a whole conversation
+    if any(each and each not in repeated for each in _texts_and_files(prompt)):
+        raise ValueError(
+            "its answer repeats the prompt's question, but not all its turns and files"
+        )
+    return end
 
 
 def _holds(value: object, is_wanted: Callable[[object], bool]) -> bool:

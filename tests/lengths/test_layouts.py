@@ -116,6 +116,11 @@ def test_settings_stay_beside_their_file(read):
     assert reading.conversations[0][0]["content"][0]["max_pixels"] == 9
 
 
+def test_an_empty_column_does_not_hide_a_tars_image(read):
+    sample = TarSample("0", {"jpg": b"pixels", "json": b'{"prompt": "Q", "image": null}'})
+    assert read(sample).conversations[0][0]["content"][0] == {"type": "image", "image": b"pixels"}
+
+
 def test_a_named_column_replaces_the_usual_ones(read):
     reading = read({"chat": [Q, A], "messages": [Q], "answer": "B"}, messages="chat")
     assert written(reading) == [QA] and reading.usage.unused_columns == ("messages", "answer")
@@ -137,6 +142,11 @@ def test_a_named_column_replaces_the_usual_ones(read):
         ({"messages": [Q | {"images": ["a.jpg"]}]}, "images beside its content"),
         ({"messages": asked({"type": "text", "content": "Q"})}, "no text"),
         ({"messages": asked({"type": "text", "text": "Q", "image": "a.jpg"})}, "holds a file"),
+        ({"prompt": [{"role": "system", "content": "S"}, Q], "chosen": [Q, A]}, "all its turns"),
+        (
+            {"prompt": asked({"type": "image", "image": "a.jpg"}, "Q"), "completion": [Q, A]},
+            "all its turns and files",
+        ),
         ({"frage": "Q"}, "--convert"),
     ],
 )
