@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
+from operator import countOf
 from pathlib import Path
 
 from tqdm import tqdm
@@ -18,13 +19,12 @@ from ..common.threads import cores
 from ..hub.checkpoints import load_full_processor
 from ..lengths.accounting import TemplateCheck
 from ..lengths.counting import ids_of
-from ..lengths.frame_lists import with_all_listed_frames
 from ..lengths.layouts import ColumnUsage, DatasetLayout, describe_usage
 from ..lengths.readers import import_optional, is_data_file, row_count
 from ..lengths.result_file import FORMAT, Journal, SampleLength, metadata_in, open_journal
 from ..lengths.rule import CountingRule
 from ..lengths.shards import Sample, Shard, file_states, shards_of
-from ..lengths.turns import JsonObject
+from ..lengths.turns import JsonObject, parts_in
 from ..processors.class_state import state_of
 from ..processors.configs import settings_of
 from ..processors.full import parts_of
@@ -74,7 +74,7 @@ class SampleCounter:
     def _open_images(self, messages: list[JsonObject]) -> None:
         """Turn bytes into images for a processor that is not fused, since it does not take them."""
         cls: type = type(self.processor.image_processor)
-        for part in (part for message in messages for part in message["content"]):
+        for part in parts_in(messages):
             if isinstance(part.get("image"), bytes) and not state_of(cls):
                 part["image"] = open_image(part["image"], loader_for(cls))
 
@@ -87,7 +87,6 @@ class SampleCounter:
         self._template.require_all(messages, kwargs)
         self._open_images(messages)
         messages, kwargs = self.rule.applied(self.processor, messages, kwargs, self.decode)
-        kwargs = with_all_listed_frames(self.processor, messages, kwargs)
         return ids_of(self.processor, messages, kwargs, self.decode)
 
     def _length(self, sample: Sample) -> Counted:
@@ -166,8 +165,13 @@ def _remaining(shards: Iterator[Shard], journal: Journal) -> tuple[Iterator[Shar
         done, last = done + len(batch), batch.slice(len(batch) - 1).to_pylist()[0]
     if last is None:
         return shards, 0
+    # A file comes twice if both it and its folder were named, so the rows decide which time it was.
+    batches = (batch.to_pydict() for batch in journal.saved_batches())
+    places = (place for batch in batches for place in zip(batch["file"], batch["row"], strict=True))
+    visits = countOf(places, (last["file"], last["row"]))
     for shard in shards:
-        if last["file"] in (names := [_as_utf8(path) for path in shard.paths]):
+        visits -= last["file"] in (names := [_as_utf8(path) for path in shard.paths])
+        if not visits:
             rest = shard._replace(start=names.index(last["file"]) + last["row"] + 1)
             return chain([rest], shards), done
     raise FileNotFoundError(f"{last['file']} has gone; run the command again")
