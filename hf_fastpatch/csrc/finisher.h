@@ -76,9 +76,8 @@ class Finisher {
     }
   }
 
-  bool streams_squares() const {
-    return (floats_ && element_ == Element::f32) || formula_ || element_ == Element::u8;
-  }
+  bool streams_floats() const { return (floats_ && element_ == Element::f32) || formula_; }
+  bool streams_squares() const { return streams_floats() || element_ == Element::u8; }
   void stream(const float* in, const Square& square) const {
     kernels_.finish_square(in, affine_, square);
   }

@@ -34,7 +34,10 @@ class Planes {
       const Index stop = std::min(top + band_rows_, job_.stop_row);
       for (Index y = top; y < std::min(stop, height_); ++y) {
         T* const planes[3] = {line(0, y), line(1, y), line(2, y)};
-        resizer_.write_row(y, planes);
+        // A tile's rows are short and far apart, so the processor does not follow them by itself.
+        if (!job_.resize.horizontal) resizer_.reader().prefetch_row(y + kRowsAhead);
+        borrows_ = resizer_.find_in_place(y, y, width_ + kSlack, borrowed_);
+        if (!borrows_) resizer_.write_row(y, planes);
       }
       backlog_.finish();
       at_ = {top, stop, 0, top, 0};
@@ -46,7 +49,7 @@ class Planes {
   }
 
  private:
-  static constexpr Index kOverlappedRows = 16, kPieceBytes = 2048;
+  static constexpr Index kOverlappedRows = 16, kPieceBytes = 2048, kRowsAhead = 4;
 
   // The next piece of the band from `top` to `stop`.
   struct Cursor {
@@ -71,10 +74,16 @@ class Planes {
     const int c = at_.channel;
     const Index n = std::min(kPieceBytes / element_bytes_, job_.canvas_width - at_.x);
     const Index filled = at_.y < height_ ? std::clamp<Index>(width_ - at_.x, 0, n) : 0;
-    uint8_t* const out = writers_[c].next_piece();
-    if (filled) finishers_[c].write(line(c, at_.y) + at_.x, filled, out);
-    if (filled < n) std::memset(out + filled * element_bytes_, 0, (n - filled) * element_bytes_);
-    writers_[c].commit(n * element_bytes_);
+    const T* const in = (borrows_ ? borrowed_[c] : line(c, at_.y)) + at_.x;
+    if (filled == n && finishers_[c].streams_floats() &&
+        writers_[c].can_claim(n * element_bytes_)) {
+      finishers_[c].write(in, n, writers_[c].claim(n * element_bytes_), true);
+    } else {
+      uint8_t* const out = writers_[c].next_piece();
+      if (filled) finishers_[c].write(in, filled, out);
+      if (filled < n) std::memset(out + filled * element_bytes_, 0, (n - filled) * element_bytes_);
+      writers_[c].commit(n * element_bytes_);
+    }
     if ((at_.x += n) < job_.canvas_width) return;
     at_.x = 0;
     if (++at_.y < at_.stop) return;
@@ -90,6 +99,9 @@ class Planes {
   Lines<T> band_;
   Writer writers_[3];
   const Finisher finishers_[3];
+  // A row that needs no resizing is read where it lies. A band is then that one row.
+  const T* borrowed_[3];
+  bool borrows_ = false;
   Cursor at_{};
   Backlog backlog_{[](void* self) { static_cast<Planes*>(self)->write_piece(); }, this};
   Resizer<In, T> resizer_;

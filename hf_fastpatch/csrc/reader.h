@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "driver.h"
+#include "next_lines.h"
 #include "platform.h"
 #include "scratch.h"
 
@@ -92,6 +93,11 @@ class Reader {
       }
     }
     return ahead;
+  }
+
+  void prefetch_row(Index y) const {
+    const Ahead row = ahead(y, 1);
+    NextLines(row.line, row.count, row.bytes, 1).step();
   }
 
  private:

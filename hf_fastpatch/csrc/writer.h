@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels.h"
+#include "platform.h"
 #include "scratch.h"
 
 namespace fastpatch {
@@ -24,7 +25,12 @@ class Writer {
 
   uint8_t* next_piece() const { return direct() ? out_ : buffer_[0] + held_; }
 
-  // For a caller that streams every piece by itself.
+  // Whether the next piece is whole cache lines, which its maker can stream by itself.
+  bool can_claim(Index bytes) const {
+    return streaming_ && !held_ && (reinterpret_cast<uintptr_t>(out_) | bytes) % 64 == 0;
+  }
+
+  // For a caller that streams a piece by itself.
   uint8_t* claim(Index bytes) { return std::exchange(out_, out_ + bytes); }
 
   void commit(Index bytes) {
@@ -37,8 +43,10 @@ class Writer {
       kernels_.stream(out_ + head, buffer_[0] + head, done - head);
       held_ -= done;
       if (held_) std::memmove(buffer_[0], buffer_[0] + done, 64);
-    } else if (!direct()) {
-      std::memcpy(out_, buffer_[0], done);
+    } else {
+      if (!direct()) std::memcpy(out_, buffer_[0], done);
+      // The next piece's memory is fetched while that piece is computed.
+      for (Index i = done; i < 2 * done; i += 64) prefetch(reinterpret_cast<uintptr_t>(out_) + i);
     }
     out_ += done;
   }
