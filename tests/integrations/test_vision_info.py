@@ -24,7 +24,7 @@ from support.videos import needs_decoder, write_video
 import hf_fastpatch
 from hf_fastpatch.common.equality import difference
 from hf_fastpatch.engines.native.core import core
-from hf_fastpatch.integrations.qwen_vl_utils import functions
+from hf_fastpatch.integrations.qwen_vl_utils import fetching, functions
 from hf_fastpatch.integrations.qwen_vl_utils.rounded_float import checked_kernel
 from hf_fastpatch.integrations.qwen_vl_utils.threads import install_executor
 from hf_fastpatch.report import counting, switches
@@ -33,12 +33,19 @@ from hf_fastpatch.sources.video import streams
 
 stock = pytest.importorskip("qwen_vl_utils")
 NAMES = ["fetch_image", "fetch_video", "process_vision_info"]
+FEWEST_PIXELS = fetching._FEWEST_PIXELS
 SMALL = {"min_pixels": 3000, "max_pixels": 7000}
 EVERYTHING = {"return_video_kwargs": True, "return_video_metadata": True}
 pytestmark = pytest.mark.filterwarnings("error:hf_fastpatch. (qwen-vl-utils|this release)")
 no_second_reader = pytest.mark.skipif(
     hasattr(torchvision.io, "read_video"), reason="this torchvision still reads video"
 )
+
+
+@pytest.fixture(autouse=True)
+def kernel_for_any_size(monkeypatch):
+    """The pictures here are small, so that the tests are quick."""
+    monkeypatch.setattr(fetching, "_FEWEST_PIXELS", 0)
 
 
 @pytest.fixture(scope="module")
@@ -535,3 +542,12 @@ def test_messages_from_pandas(tmp_path):
 def test_a_part_of_a_list_of_frames_is_said_to_be_ignored():
     with pytest.warns(UserWarning, match="video_start is ignored"):
         assert_equal([{"video": [picture()] * 2, "video_start": 1, **SMALL}])
+
+
+@pytest.mark.parametrize(("side", "by_kernel"), [(150, False), (250, True)])
+def test_pillow_resizes_a_small_picture(monkeypatch, resizes, side, by_kernel):
+    monkeypatch.setattr(fetching, "_FEWEST_PIXELS", FEWEST_PIXELS)
+    assert_equal([{"image": picture(side, side)}])  # which also runs the probes
+    resizes.clear()
+    assert_equal([{"image": picture(side, side)}])
+    assert bool(resizes) == by_kernel

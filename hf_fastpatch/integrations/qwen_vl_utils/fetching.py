@@ -40,6 +40,7 @@ from .threads import FrameExecutor
 Element = dict[str, Any]
 Fetch = Callable[..., Any]
 _LIBRARY = "qwen-vl-utils"
+_FEWEST_PIXELS = 200 * 200  # Pillow resizes fewer in the time that we take to compute the weights
 
 
 @dataclass
@@ -99,7 +100,8 @@ class _Resizable(LazyImage):
         self.asked_size = size
         if not self.pending or args or kwargs or 0 in size:
             return super().resize(size, *args, **kwargs)
-        result = resize_image(self._picture, (size[1], size[0]))
+        is_large = max(self.width * self.height, size[0] * size[1]) >= _FEWEST_PIXELS
+        result = resize_image(self._picture, (size[1], size[0])) if is_large else None
         self.engine = "native" if result else "portable"
         result = result or as_image(self._picture).resize(size)
         result.info = self.info.copy()
