@@ -139,7 +139,7 @@ PATCHES = (
 
     _row(_FULL, "ProcessorMixin.__init__", loading.init_full_processor, "Gives our wrappers to a full processor that holds our subclasses. A trusted export sets this too"),
     # A model's own `__call__` gets the same wrapper when it is first called: see loading.py.
-    _row(_FULL, "ProcessorMixin.__call__", text.call_full_processor, "Tokenizes a run of placeholders once. `swap_in` sets this too"),
+    _row(_FULL, "ProcessorMixin.__call__", text.call_full_processor, "Tokenizes a run of placeholders once. `swap_in` and a trusted export set this too"),
     _row(_FULL, "ProcessorMixin._merge_kwargs", loading.merge_kwargs, "Passes our options on to the image and video processors"),
     _row(_FULL, "ProcessorMixin.prepare_inputs_layout", full.prepare_inputs_layout, "Leaves files undecoded for the image and video processors", True),
     _row(_FULL, "ProcessorMixin.apply_chat_template", full.apply_chat_template, "Takes messages from OpenAI's API, Arrow and pandas"),
@@ -155,10 +155,10 @@ PATCHES = (
 
     Patch(VLLM, "vllm.multimodal.media", ("MEDIA_CONNECTOR_REGISTRY",), None, "Loads an image without copies, and decodes a known one only if its pixels are wanted", install=register_connector),
     Patch(VLLM, "vllm.multimodal.parse", ("normalize_image",), vllm_loading.normalize_image, "Does not copy an image that we loaded"),
-    Patch(VLLM, "vllm.multimodal.processing.context", ("InputProcessingContext.call_hf_processor",), vllm_calling.call_processor, "Borrows one pooled tokenizer for the whole call, and keeps `output_dtype` from widening uint8"),
+    Patch(VLLM, "vllm.multimodal.processing.context", ("InputProcessingContext.call_hf_processor",), vllm_calling.call_processor, "Takes one tokenizer from vLLM's pool for the whole call. Ignores `output_dtype` if vLLM wants uint8"),
 
     # datasets starts its workers with the second.
-    *(Patch(PROCESSORS, f"{package}.process", ("current_process()._config",), None, "Switches a spawned worker on", install=_propagate_to_children) for package in ("multiprocessing", "multiprocess")),
+    *(Patch(PROCESSORS, f"{package}.process", ("current_process()._config",), None, "Enables us in a spawned worker too", install=_propagate_to_children) for package in ("multiprocessing", "multiprocess")),
     # engines/dataloader.py sets these, when a DataLoader's worker first calls a processor.
     Patch(_WORKER, "multiprocessing.reduction", ("ForkingPickler",), None, "A reducer for torch's storages sends large ones through reused shared memory"),
     *(Patch(_WORKER, "torch", (name,), None, "Joins our outputs straight into reused shared memory") for name in ("cat", "concat", "concatenate", "stack")),

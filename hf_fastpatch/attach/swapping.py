@@ -13,7 +13,9 @@ Processor = TypeVar("Processor")
 
 
 def swap_in(processor: Processor) -> Processor:
-    """Make one processor fast, and nothing else in the program.
+    """Make one processor fast, and leave the others as they are.
+
+    Where a library needs transformers' exact classes, as SGLang does, all processors become fast.
 
     Args:
         processor: A full processor, or its image or video processor, of a fused model.

@@ -65,6 +65,8 @@ def dispatch(
         _check_supported(call)
         with _falling_back_if_incompatible(call):
             settings = resolve_settings(call)  # by upstream's own validation, cached by value
+            if state.family.tiled:  # its dry run is slow, so settings that never fit go first
+                check_conformance(call, InputKind(), settings)
             job = plan_call(call, settings)  # sizes come from a dry run of upstream's code
         # Once for each kind of call, our result for a small probe is compared with upstream's.
         # That also shows the order of the axes in upstream's memory.

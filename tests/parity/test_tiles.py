@@ -29,7 +29,7 @@ from hf_fastpatch.common.equality import identical
 from hf_fastpatch.engines import choice
 from hf_fastpatch.processors import class_state, classes, compat, families
 from hf_fastpatch.processors.classes import ours_for
-from hf_fastpatch.processors.fused import planes, tiles
+from hf_fastpatch.processors.fused import assembling, tiles
 from hf_fastpatch.sources.images.files import FileImage
 
 pytestmark = pytest.mark.skipif(
@@ -280,7 +280,7 @@ def test_a_twin_that_does_not_fit_is_caught(engine_of, monkeypatch):
         ),
         ("DeepseekOcr2", tiles, "_applied", lambda f, op, *a: f(op._replace(colour=(0,)), *a)),
         ("Mllama", tiles, "_applied", lambda f, op, *a: f(op._replace(colour=(1,)), *a)),
-        ("Detr", planes, "_mask", lambda mask, *a: torch.ones_like(mask(*a))),
+        ("Detr", assembling, "_mask", lambda mask, *a: torch.ones_like(mask(*a))),
     ],
 )
 def test_a_wrong_order_margin_or_mask_is_caught(
