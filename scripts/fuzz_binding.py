@@ -255,7 +255,9 @@ class RowJob(Job):
 
     def run(self, isa: str) -> bytes:
         memory, out = self.output()
-        _core.write_rows(self.frames[0], self.resize(isa), self.first_row, out)
+        _core.write_rows(
+            self.frames[0], self.resize(isa), self.first_row, out, self.first_row % 2 == 0
+        )
         return memory.tobytes()
 
     def expected(self) -> bytes:

@@ -129,7 +129,8 @@ bool agrees_with_scalar(const Kernels* kernels, const uint8_t* noise) {
     run(own);
     const Index row_bytes = 4 * width, plane_bytes = height * row_bytes;
     std::vector<uint8_t> rows((floats ? 3 : 1) * plane_bytes);
-    run(RowJob{resize, job.frames[0], 0, height, rows.data(), floats ? plane_bytes : 1, row_bytes});
+    run(RowJob{resize, job.frames[0], 0, height, rows.data(), floats ? plane_bytes : 1, row_bytes,
+               job.streaming});
     std::vector<uint8_t> planes(bands.size() / job.temporal, 7);
     const Output output{job.element, job.values, planes.data(), job.streaming};
     run(PlaneJob{output, resize, job.frames[0], canvas_height, canvas_width, 0, canvas_height});

@@ -311,10 +311,12 @@ PyObject* write_planes(PyObject* args) {
 PyObject* write_rows(PyObject* args) {
   RowJob job{};
   PyObject *frame, *resize, *out_object;
-  if (!PyArg_ParseTuple(args, "OO!nO", &frame, &PyTuple_Type, &resize, &job.first_row,
-                        &out_object)) {
+  int streaming = 0;
+  if (!PyArg_ParseTuple(args, "OO!nO|p", &frame, &PyTuple_Type, &resize, &job.first_row,
+                        &out_object, &streaming)) {
     return nullptr;
   }
+  job.streaming = streaming;
   Held held;
   job.frame = frame_in(frame, held);
   job.resize = resize_in(resize, job.frame);

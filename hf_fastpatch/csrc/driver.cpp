@@ -304,6 +304,11 @@ void write_rows(const RowJob& job) {
   Backlog nothing;
   Resizer<In, T> resizer(job.resize, job.frame, nothing);
   const Lines<T> row(3, width);
+  const Index row_bytes = 4 * width;
+  const auto offsets =
+      reinterpret_cast<uintptr_t>(job.out) | job.channel_stride | job.row_stride | row_bytes;
+  const bool streams = sizeof(T) == 4 && job.streaming && kernels.stream && offsets % 16 == 0;
+  const Lines<float> rounded(streams, width);
   T* const planes[3] = {row[0], row[1], row[2]};
   for (Index y = job.first_row; y < job.stop_row; ++y) {
     resizer.write_row(y, planes);
@@ -312,11 +317,14 @@ void write_rows(const RowJob& job) {
       kernels.pack_pixels(planes, width, out);
     } else {
       for (int c = 0; c < 3; ++c) {
+        uint8_t* const line = out + c * job.channel_stride;
         kernels.round_to_levels(planes[c], width,
-                                reinterpret_cast<float*>(out + c * job.channel_stride));
+                                streams ? rounded[0] : reinterpret_cast<float*>(line));
+        if (streams) kernels.stream(line, reinterpret_cast<uint8_t*>(rounded[0]), row_bytes);
       }
     }
   }
+  if (streams) kernels.fence();
 }
 
 }  // namespace

@@ -88,6 +88,7 @@ struct RowJob {
   Index first_row, stop_row;
   uint8_t* out;  // where first_row goes
   Index channel_stride, row_stride;
+  bool streaming = false;  // for floats
 };
 
 // Stored bytes as their values. The three channels take turns, with `run` bytes each.

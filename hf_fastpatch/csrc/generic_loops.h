@@ -97,14 +97,18 @@ void widen(const uint8_t* __restrict in, Index n, Widening widening, float* __re
 }
 
 void round_to_levels(const float* __restrict in, Index n, float* __restrict out) {
+  // Adding 1.5 * 2**23 rounds, and leaves the whole number in the low bits.
+  constexpr float kShift = 12582912.f;
+  constexpr int32_t kZero = 0x4B400000, kTop = kZero + 255;
   for (Index i = 0; i < n; ++i) {
-    // Adding 1.5 * 2**23 rounds, and leaves the whole number in the low bits.
-    const float shifted = in[i] + 12582912.f;
+    const float shifted = in[i] + kShift;
     int32_t bits;
     std::memcpy(&bits, &shifted, 4);
-    constexpr int32_t kZero = 0x4B400000, kTop = kZero + 255;
-    out[i] = static_cast<float>((bits < kZero ? kZero : bits > kTop ? kTop : bits) - kZero);
+    bits = bits < kZero ? kZero : bits > kTop ? kTop : bits;
+    std::memcpy(out + i, &bits, 4);
   }
+  // In the same loop, GCC would branch around this for clamped values, and not vectorise.
+  for (Index i = 0; i < n; ++i) out[i] -= kShift;
 }
 
 using FloatVector = Floats::Vector;

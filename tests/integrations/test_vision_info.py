@@ -102,7 +102,7 @@ def test_any_list_of_frames(engine, image, sizing, patch):
 
 
 @needs_decoder
-def test_the_kernel_does_the_resizing(engine, resizes, movie):
+def test_the_kernel_does_the_resizing(engine, threads, resizes, movie):
     frames = {"video": [picture()] * 2, **SMALL}
     for element, count in [({"image": picture()}, 1), (frames, 4), ({"video": movie, **SMALL}, 8)]:
         assert_equal([element])

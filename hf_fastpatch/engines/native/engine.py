@@ -26,6 +26,10 @@ _STREAMING_BYTES = 2 << 20
 _BYTES_PER_THREAD = 16 << 20
 
 
+def is_worth_streaming(out: torch.Tensor) -> bool:
+    return out.nbytes >= _STREAMING_BYTES
+
+
 class Task(NamedTuple):
     """The work of one kernel call: part number `part` of a slab that is cut into `parts`."""
 
@@ -78,7 +82,7 @@ class NativeEngine:
     def write(self, plan: Plan, out: torch.Tensor) -> None:
         layout, ops, floats = plan.layout, plan.ops, plan.input_dtype == torch.float32
         element = ELEMENTS[out.dtype]
-        streaming = out.nbytes >= _STREAMING_BYTES and not plan.is_read_next
+        streaming = is_worth_streaming(out) and not plan.is_read_next
         values, rows = kernel_values(ops, plan.input_dtype, out.dtype), tensor_view(out)
 
         def load(slab: Slab) -> list[Picture]:

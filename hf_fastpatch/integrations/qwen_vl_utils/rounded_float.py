@@ -14,6 +14,7 @@ from ...common.threads import parallel_map
 from ...engines.engine import forced
 from ...engines.native.axes import Resize
 from ...engines.native.core import core, instruction_set
+from ...engines.native.engine import is_worth_streaming
 from ...engines.native.float_axes import float_resize
 from ...engines.native.variants import PROBE_SIZES, Variant, candidates
 from ...engines.outputs import allocate
@@ -69,9 +70,8 @@ def resize_and_round(frames: Sequence[Frame], size: Size) -> torch.Tensor:
     def resize(index: int) -> None:
         picture = frames[index].load()
         if kernel:
-            core.write_rows(
-                view_of(picture), _kernel_resize(*kernel, picture, size), 0, planes[index]
-            )
+            how = _kernel_resize(*kernel, picture, size)
+            core.write_rows(view_of(picture), how, 0, planes[index], is_worth_streaming(out))
         else:
             out[index] = _resized_by_torch(picture, size).clamp_(0, 255).round_()
 
