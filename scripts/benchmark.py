@@ -128,6 +128,15 @@ def machine() -> dict[str, Any]:
     }
 
 
+def store(path: Path, kind: str, workloads: dict[str, Any]) -> None:
+    """Add the workloads' results to the file's run of this kind."""
+    runs = json.loads(path.read_text()) if path.exists() else {}
+    run = runs.setdefault(kind, {"workloads": {}})
+    run["machine"] = machine()
+    run["workloads"] |= workloads
+    path.write_text(json.dumps(runs, indent=1) + "\n")
+
+
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -175,11 +184,7 @@ def main() -> None:
     for group, ratios in speed_ups.items():
         print(f"{group}: {statistics.geometric_mean(ratios):.1f}x in geometric mean")
     if args.json:
-        runs = json.loads(args.json.read_text()) if args.json.exists() else {}
-        run = runs.setdefault(f"{args.allocator}, threads={args.threads}", {"workloads": {}})
-        run["machine"] = machine()
-        run["workloads"] |= measured
-        args.json.write_text(json.dumps(runs, indent=1) + "\n")
+        store(args.json, f"{args.allocator}, threads={args.threads}", measured)
 
 
 if __name__ == "__main__":

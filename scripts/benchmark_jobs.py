@@ -1,6 +1,7 @@
 """Time whole jobs, or weigh their memory, with and without `hf-fastpatch exec`.
 
 python scripts/benchmark_jobs.py loader long-h264
+python scripts/benchmark_jobs.py --allocator warm --json results.json
 python scripts/benchmark_jobs.py --memory
 """
 
@@ -19,7 +20,7 @@ import job_memory
 import torch
 import transformers
 from pages import table
-from whole_jobs import GROUPS, MEMORY_JOBS, Loader, Measured
+from whole_jobs import GROUPS, MEMORY_JOBS, Measured
 
 JOBS = {name: job for group in GROUPS.values() for name, job in group.items()}
 SIDES = {"upstream": [], "ours": [sys.executable, "-m", "hf_fastpatch", "exec", "--"]}
@@ -40,9 +41,7 @@ def run_side(
 ) -> tuple[list[Any], list[job_memory.Sample]]:
     from benchmark import WARM
 
-    # Trainers run with the default allocator, which also suits upstream's workers best.
-    is_loader = args.memory or any(isinstance(JOBS[name], Loader) for name in names)
-    environment = os.environ | ({} if is_loader else WARM)
+    environment = os.environ | (WARM if args.allocator == "warm" else {})
     with tempfile.NamedTemporaryFile() as results:
         command = [*SIDES[side], sys.executable, __file__, *names, *["--memory"] * args.memory]
         command += ["--folder", str(args.folder), "--results", results.name]
@@ -58,19 +57,30 @@ def require_equal(name: str, digests: list[str]) -> None:
         raise SystemExit(f"our result for {name} differs from upstream's")
 
 
-def time_rows(args: argparse.Namespace) -> Iterator[list[str]]:
-    for group in GROUPS.values():
+def timed(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each job's name, and its result in the form that `benchmark.py` gives to a workload's."""
+    for title, group in GROUPS.items():
         if not (names := [name for name in group if name in args.names]):
             continue
         runs = [run_side(side, names, args)[0] for _ in range(args.turns) for side in SIDES]
         for name, *results in zip(names, *runs, strict=True):
             measured = [Measured(*result) for result in results]
             require_equal(name, [run.digest for run in measured])
-            row = [name]
-            for times in ([run.cpu for run in measured], [run.wall for run in measured]):
-                theirs, ours = min(times[0::2]), min(times[1::2])
-                row += [f"{1e3 * theirs:.1f} ms", f"{1e3 * ours:.1f} ms", f"{theirs / ours:.1f}x"]
-            yield row
+            rows = {
+                side: {
+                    "ms": round(1e3 * min(run.cpu for run in measured[index::2]), 2),
+                    "wall_ms": round(1e3 * min(run.wall for run in measured[index::2]), 2),
+                    "exact": True,
+                }
+                for index, side in enumerate(SIDES)
+            }
+            yield name, {"group": title, "rows": rows}
+
+
+def time_cells(rows: dict[str, Any]) -> Iterator[str]:
+    for clock in ("ms", "wall_ms"):
+        theirs, ours = (rows[side][clock] for side in SIDES)
+        yield from (f"{theirs:.1f} ms", f"{ours:.1f} ms", f"{theirs / ours:.1f}x")
 
 
 def memory_rows(args: argparse.Namespace) -> Iterator[list[str]]:
@@ -94,6 +104,8 @@ def arguments() -> argparse.Namespace:
     )
     parser.add_argument("names", nargs="*", help="jobs or groups (default: all)")
     parser.add_argument("--memory", action="store_true", help="measure peak memory (Linux only)")
+    parser.add_argument("--allocator", choices=["default", "warm"], default="default")
+    parser.add_argument("--json", type=Path, help="store the times, beside those of other runs")
     parser.add_argument("--turns", type=int, default=2, help="runs of each side; the best counts")
     parser.add_argument("--folder", type=Path, default=Path("build/jobs"), help="keeps the inputs")
     parser.add_argument("--results", type=Path, help=argparse.SUPPRESS)
@@ -118,6 +130,7 @@ def main() -> None:
     if args.results:
         return run_here(args)
 
+    from benchmark import store
     from whole_calls import checkpoint_in
 
     args.folder.mkdir(parents=True, exist_ok=True)
@@ -130,7 +143,10 @@ def main() -> None:
     else:
         header = ["Job", "Upstream, CPU", "Ours, CPU", "Speed-up, CPU"]
         header += ["Upstream, wall", "Ours, wall", "Speed-up, wall"]
-        print(table(header, time_rows(args)))
+        jobs = dict(timed(args))
+        print(table(header, ([name, *time_cells(job["rows"])] for name, job in jobs.items())))
+        if args.json:
+            store(args.json, f"jobs, {args.allocator}", jobs)
 
 
 if __name__ == "__main__":

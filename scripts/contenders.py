@@ -116,7 +116,7 @@ def contenders(name: str, inputs: list[Any], everything: bool) -> dict[str, Cont
         found["hf-processors-rs"] = _rust_peer(processor)
     if not everything or workload.group not in ("images", "video", "pillow", "training"):
         return found
-    if "avx2" in core.INSTRUCTION_SETS:
+    if "avx2" in core.INSTRUCTION_SETS[1:]:
         found["ours, AVX2"] = _with_variable(ours, "HF_FASTPATCH_ISA", "avx2")
     found["ours, portable"] = _with_variable(ours, "HF_FASTPATCH_ENGINE", "portable")
     return found | (_other_ways(name, processor, inputs) if name in COMPARED_WORKLOADS else {})

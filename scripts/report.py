@@ -1,4 +1,4 @@
-"""Draw docs/speed.png, and rewrite the tables of docs/performance.md, from docs/results.json."""
+"""Draw docs/speed.png, and rewrite the tables of speed in the manual, from docs/results.json."""
 
 import json
 import statistics
@@ -12,13 +12,28 @@ RUNS = json.loads((DOCS / "results.json").read_text())
 WARM, DEFAULT, TWO = (
     RUNS[run]["workloads"] for run in ("warm, threads=1", "default, threads=1", "warm, threads=2")
 )
-CHARTED = {
-    "photo-jpeg": "A JPEG photo",
-    "phone-turned": "A phone photo on its side",
-    "screen-png": "A PNG screenshot",
-    "page-png": "A PNG page",
-    "mp4": "Ten seconds of video",
+WARM_JOBS, DEFAULT_JOBS = (RUNS[f"jobs, {kind}"]["workloads"] for kind in ("warm", "default"))
+HEADLINE_JOBS = {
+    "loader-photo": "A trainer's DataLoader, large JPEG photos (each)",
+    "loader-vga": "The same, small JPEG photos (each)",
+    "loader-smolvlm": "The same for SmolVLM (each)",
+    "long-h264": "Sixteen frames from ten minutes of H.264",
 }
+HEADLINE_CALLS = {
+    "photo-decoded": "One call, a photo that is already decoded",
+    "photo-jpeg": "One call, a 1440x1920 JPEG",
+    "screen-png": "One call, a 1080p PNG screenshot",
+    "mp4": "One call, ten seconds of 720p video",
+    "vga-jpeg": "One call, a 480x640 JPEG",
+}
+CHARTED = {
+    "photo-decoded": "A decoded photo",
+    "photo-jpeg": "A 1440x1920 JPEG",
+    "screen-png": "A PNG screenshot",
+    "mp4": "Ten seconds of video",
+    "vga-jpeg": "A 480x640 JPEG",
+}
+COMPARISON = ["Upstream", "hf_fastpatch", "Speed-up", "Speed-up, warm allocator"]
 STAGES = {
     "Reading and decoding the file": "#b8c4ce",
     "Resizing, normalising, cutting patches": "#d9730d",
@@ -40,24 +55,41 @@ def milliseconds(name: str, label: str, run: Any = WARM) -> str:
     return f"{taken:.0f} ms" if taken >= 20 else f"{taken:.1f} ms"
 
 
-def whole_calls() -> str:
+def comparison(name: str, default: Any = DEFAULT, warm: Any = WARM) -> list[str]:
+    times = (milliseconds(name, label, default) for label in ("upstream", "ours"))
+    return [*times, *(f"{speed_up(run, name):.1f}x" for run in (default, warm))]
+
+
+def headline() -> str:
+    rows = [
+        [title, *comparison(name, DEFAULT_JOBS, WARM_JOBS)] for name, title in HEADLINE_JOBS.items()
+    ]
+    rows += [[title, *comparison(name)] for name, title in HEADLINE_CALLS.items()]
+    header = ["transformers", "hf_fastpatch", "Speed-up", "If the allocator keeps its memory"]
+    return table(["Job or call", *header], rows)
+
+
+def whole_jobs() -> str:
     rows = []
-    for name in group("calls"):
-        # Keeping its memory slows upstream's workers down, so there the default is its best.
-        best = DEFAULT if name == "loader" else WARM
-        times = (milliseconds(name, label, best) for label in ("upstream", "ours"))
-        rows.append([name, *times, *(f"{speed_up(run, name):.1f}x" for run in (best, DEFAULT))])
-    return table(["Call", "Upstream, warm", "Ours", "Speed-up, warm", "Default allocator"], rows)
+    for name, job in DEFAULT_JOBS.items():
+        wall = job["rows"]["upstream"]["wall_ms"] / job["rows"]["ours"]["wall_ms"]
+        rows.append([name, *comparison(name, DEFAULT_JOBS, WARM_JOBS), f"{wall:.1f}x"])
+    return table(["Job", *COMPARISON, "Speed-up in wall time"], rows)
+
+
+def whole_calls() -> str:
+    return table(["Call", *COMPARISON], ([name, *comparison(name)] for name in group("calls")))
 
 
 def processor_alone() -> str:
     columns: dict[str, Callable[[str], float]] = {
-        "Speed-up, warm": lambda name: speed_up(WARM, name),
-        "Default allocator": lambda name: speed_up(DEFAULT, name),
-        "AVX2, warm": lambda name: speed_up(WARM, name, "ours, AVX2"),
+        "Speed-up": lambda name: speed_up(DEFAULT, name),
+        "Speed-up, warm allocator": lambda name: speed_up(WARM, name),
         "Portable engine, warm": lambda name: speed_up(WARM, name, "ours, portable"),
         "Gain from a second thread": lambda name: speed_up(TWO, name, over="ours, one thread"),
     }
+    if "ours, AVX2" in WARM["photo"]["rows"]:
+        columns["Limited to AVX2, warm"] = lambda name: speed_up(WARM, name, "ours, AVX2")
     rows = []
     for title in ("images", "video", "pillow", "training"):
         for name in (names := group(title)):
@@ -66,22 +98,23 @@ def processor_alone() -> str:
         if len(names) >= 3:
             means = (statistics.geometric_mean(map(ratio, names)) for ratio in columns.values())
             rows.append([f"**{title}, geometric mean**", "", "", *(f"**{m:.1f}x**" for m in means)])
-    return table(["Workload", "Floor", "Ours", *columns], rows)
+    return table(["Workload", "Floor", "hf_fastpatch", *columns], rows)
 
 
 def other_models() -> str:
     titles = {
-        "families": "Patches, from one image",
-        "planes": "Whole pictures, four at a time",
-        "planes-vga": "Whole pictures, one of 480x640",
+        "families": "Those that cut patches, one 1080p image",
+        "planes": "Those that return whole pictures, four 1080p images",
+        "planes-vga": "The same, one 480x640 image",
+        "steps": "Some that are not fused, four 1080p images",
     }
     rows = []
     for key, title in titles.items():
         names = [name for name in group(key) if not name.endswith("Pil")]
         warm, default = ([speed_up(run, name) for name in names] for run in (WARM, DEFAULT))
-        ratios = statistics.geometric_mean(warm), min(warm), statistics.geometric_mean(default)
+        ratios = statistics.geometric_mean(default), statistics.geometric_mean(warm), min(warm)
         rows.append([title, str(len(names)), *(f"{ratio:.1f}x" for ratio in ratios)])
-    return table(["Models", "Classes", "Speed-up, warm", "Lowest", "Default allocator"], rows)
+    return table(["Models", "Classes", *COMPARISON[2:], "Lowest, warm"], rows)
 
 
 def memory() -> str:
@@ -111,7 +144,7 @@ def draw() -> None:
     figure = Figure(figsize=(8, 4.6), layout="constrained")
     axes = figure.subplots()
     for place, name in enumerate(CHARTED):
-        rows = WARM[name]["rows"]
+        rows = DEFAULT[name]["rows"]
         for offset, label in ((-0.19, "upstream"), (0.19, "ours")):
             row, left = rows[label], 0.0
             from_file = min(row["from_file"], row["ms"])
@@ -122,7 +155,8 @@ def draw() -> None:
                 axes.barh(place + offset, width, 0.34, left, color=colour, label=legend)
                 left += width
             who = "transformers" if label == "upstream" else "hf_fastpatch"
-            axes.text(left + 1, place + offset, f"{who}, {milliseconds(name, label)}", va="center")
+            caption = f"{who}, {milliseconds(name, label, DEFAULT)}"
+            axes.text(left + 1, place + offset, caption, va="center")
     axes.set_yticks(range(len(CHARTED)), list(CHARTED.values()))
     axes.set_xticks(range(0, 101, 25))
     axes.set(
@@ -143,9 +177,10 @@ def main() -> None:
         "{cpu}, {cores} virtual cores, {isa}; Python {python}, torch {torch}, "
         "transformers {transformers}, Pillow {PIL}."
     ).format(**RUNS["warm, threads=1"]["machine"])
-    tables = whole_calls, processor_alone, other_models, memory, other_ways
+    tables = whole_jobs, whole_calls, processor_alone, other_models, memory, other_ways
     sections = {make.__name__.replace("_", " "): make() for make in tables}
     fill_in(DOCS / "performance.md", {"machine": machine, **sections})
+    fill_in(DOCS.parent / "README.md", {"headline": headline()})
     draw()
 
 
