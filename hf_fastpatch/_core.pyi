@@ -8,6 +8,9 @@ _Frame: TypeAlias = tuple[tuple[NDArray[Any], ...], bool, NDArray[Any] | None]
 _Resize: TypeAlias = tuple[str, object, object, float, float]
 
 def instruction_sets() -> tuple[str, ...]: ...
+def compute_taps(
+    inputs: int, outputs: int, first: float, length: float, radius: int, in_16_bits: bool, /
+) -> tuple[bytearray, bytearray, bytearray, int]: ...
 def make_axis(
     inputs: int,
     start: NDArray[Any],

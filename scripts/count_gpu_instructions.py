@@ -13,8 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from hf_fastpatch.engines.native.axes import integer_taps
 from hf_fastpatch.engines.triton import kernel
-from hf_fastpatch.plan.taps import integer_taps
 
 RESIZES = [((1080, 1920), (320, 576)), ((720, 1280), (448, 832)), ((1080, 1920), (1088, 1920))]
 

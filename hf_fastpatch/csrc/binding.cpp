@@ -104,6 +104,28 @@ void check_windows(const Taps& taps) {
   }
 }
 
+PyObject* as_bytearray(const std::vector<int32_t>& items) {
+  return PyByteArray_FromStringAndSize(reinterpret_cast<const char*>(items.data()),
+                                       static_cast<Index>(4 * items.size()));
+}
+
+PyObject* compute_taps(PyObject* args) {
+  Sampling how;
+  if (!PyArg_ParseTuple(args, "nnddip", &how.inputs, &how.outputs, &how.first, &how.length,
+                        &how.radius, &how.in_16_bits)) {
+    return nullptr;
+  }
+  require(how.inputs > 0 && how.inputs <= kMaxSide && how.outputs > 0 && how.outputs <= kMaxSide,
+          "bad axis size");
+  // An edge that was rounded to single precision may pass the end a little.
+  require(how.first >= 0 && how.length > 0 && how.first + how.length <= how.inputs + 0.25,
+          "the span must lie inside the axis");
+  require(how.radius >= 1 && how.radius <= 3, "the radius must be 1, 2 or 3");
+  const Taps taps = integer_taps(how);
+  return Py_BuildValue("NNNi", as_bytearray(taps.start), as_bytearray(taps.count),
+                       as_bytearray(taps.weight), taps.precision);
+}
+
 PyObject* make_axis(PyObject* args) {
   Taps taps;
   const char* isa;
@@ -384,6 +406,7 @@ PyObject* translating_errors(PyObject*, PyObject* args) {
 
 PyMethodDef methods[] = {
     {"instruction_sets", translating_errors<instruction_sets>, METH_NOARGS, nullptr},
+    {"compute_taps", translating_errors<compute_taps>, METH_VARARGS, nullptr},
     {"make_axis", translating_errors<make_axis>, METH_VARARGS, nullptr},
     {"write_bands", translating_errors<write_bands>, METH_VARARGS, nullptr},
     {"write_planes", translating_errors<write_planes>, METH_VARARGS, nullptr},

@@ -32,6 +32,15 @@ struct Taps {
   std::vector<int32_t> fused_from;
 };
 
+// The stretch of an axis from `first` to `first + length` is resampled to `outputs` pixels.
+struct Sampling {
+  Index inputs, outputs;
+  double first, length;
+  int radius;      // of the filter
+  int in_16_bits;  // whether the precision is lowered until every weight fits, as in torch
+};
+
+Taps integer_taps(const Sampling& sampling);
 bool weights_within(const Taps& taps, int32_t low, int32_t high);
 
 // What an instruction set's horizontal kernel takes in.

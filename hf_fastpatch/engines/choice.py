@@ -120,6 +120,8 @@ def _choose_on_gpu(arithmetic: Arithmetic, wanted: Forced, layout: Layout | None
     engine, checks = triton.TritonEngine(), [arithmetic]
     try:
         if arithmetic.cpu_exact and arithmetic.resizes:
+            if core.MISSING:  # which computes the CPU's weights
+                return _portable(core.MISSING)
             if _is_too_old(arithmetic.device):
                 return _portable("the Triton engine's cpu_exact resize needs sm_80 or newer")
             # A launch in which no frame needs resizing takes another variant of the kernel.

@@ -92,7 +92,7 @@ def test_a_planted_fault_is_reported_in_each_route(routes, report, monkeypatch):
 
         return spoilt
 
-    for name, out in (("write_bands", -2), ("write_planes", -2), ("write_rows", -1)):
+    for name, out in (("write_bands", -2), ("write_planes", -2), ("write_rows", 3)):
         monkeypatch.setattr(core.core, name, spoiling(getattr(core.core, name), out))
     decode = png.decode_plain
     monkeypatch.setattr(png, "decode_plain", lambda *args: 255 - decode(*args))

@@ -10,7 +10,7 @@ import pytest
 from support import SIZE_PER_CALL, Fast, Pil, assert_parity, budget, linux_only, noise
 
 from hf_fastpatch import _core
-from hf_fastpatch.plan.taps import integer_taps
+from hf_fastpatch.engines.native.axes import integer_taps
 
 
 def test_random_jobs_equal_the_numpy_reference_or_are_refused():
@@ -279,3 +279,23 @@ def test_runs_of_bytes_become_their_channels_values(isa, rows, run):
     ):
         with pytest.raises(ValueError):
             _core.write_runs(isa, stored, *wrong)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        (0, 8, 0, 12, 2),
+        (12, 0, 0, 12, 2),
+        (12, 2**40, 0, 12, 2),
+        (12, 8, -1, 12, 2),
+        (12, 8, 1, 12, 2),
+        (12, 8, 0, 0, 2),
+        (12, 8, float("nan"), 12, 2),
+        (12, 8, 0, float("inf"), 2),
+        (12, 8, 0, 12, 4),
+    ],
+)
+def test_the_binding_refuses_a_bad_sampling(sampling):
+    assert len(_core.compute_taps(12, 8, 0, 12, 2, True)[0]) == 4 * 8
+    with pytest.raises(ValueError, match=r"size|span|radius"):
+        _core.compute_taps(*sampling, True)

@@ -37,10 +37,10 @@ from hf_fastpatch.common.caching import Cache
 from hf_fastpatch.engines import choice, running, selfcheck
 from hf_fastpatch.engines import portable as portable
 from hf_fastpatch.engines.engine import Arithmetic, forced
+from hf_fastpatch.engines.native.axes import integer_taps
 from hf_fastpatch.engines.triton import engine as gpu
 from hf_fastpatch.engines.triton import staging
 from hf_fastpatch.plan.pictures import Stored
-from hf_fastpatch.plan.taps import integer_taps
 from hf_fastpatch.sources.arrays import plain
 
 CUDA = torch.cuda.is_available()
@@ -271,6 +271,15 @@ def test_cpu_exact_on_an_older_gpu_goes_to_the_cpu(failing_checks, monkeypatch, 
     chosen = choice._choose(work, forced(), plan.layout)
     assert (chosen.name, chosen.provisional) == (name, False)
     assert chosen.on_cpu == ("sm_80" in str(chosen.reason)) == (name == "native")
+
+
+def test_the_cpus_resize_needs_the_core_for_its_weights(failing_checks, monkeypatch):
+    plan = plan_for([picture()])
+    monkeypatch.setattr(gpu, "INTERPRETED", False)
+    monkeypatch.setattr(choice.core, "MISSING", "no core")
+    work = Arithmetic(plan.ops, torch.uint8, torch.float32, torch.device("cuda"), True, True)
+    chosen = choice._choose(work, forced(), plan.layout)
+    assert (chosen.name, chosen.on_cpu, chosen.reason) == ("portable", True, "no core")
 
 
 @pytest.mark.parametrize(("cpu_exact", "name"), [(True, "native"), (False, "portable")])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...plan.pictures import Picture, Region, Size, size_of, whole
-from ...plan.taps import Span, integer_taps
+from ...plan.taps import RADIUS, Span, Taps, identity_taps
 from ...sources.views import view_of
 from .core import core
 from .variants import Variant
@@ -28,6 +28,21 @@ class Resize(NamedTuple):
 class Axis(NamedTuple):
     taps: object
     read: range  # the inputs that are read; the taps number them from 0
+
+
+def integer_taps(
+    library: str, filter: str, inputs: int, outputs: int, span: Span | None = None
+) -> Taps:
+    """The fixed-point taps with which the library resizes bytes."""
+    if inputs == outputs and span is None:
+        return identity_taps(inputs, np.int32(1 << 14), 14)
+    first, length = 0.0, float(inputs)
+    if span is not None:  # Pillow subtracts a box's edges in single precision
+        first, length = span[0], float(np.float32(span[1]) - np.float32(span[0]))
+    sampling = inputs, outputs, first, length, RADIUS[filter], library == "torch"
+    *tables, precision = core.compute_taps(*sampling)
+    starts, counts, weights = (np.frombuffer(table, np.int32) for table in tables)
+    return Taps(starts, counts, weights.reshape(outputs, -1), precision)
 
 
 @lru_cache(maxsize=128)

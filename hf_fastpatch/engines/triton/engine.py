@@ -13,7 +13,7 @@ from triton.runtime import JITFunction
 
 from ...plan.pictures import Size
 from ...plan.plans import CPU, Plan, ReferenceOps
-from ...plan.taps import integer_taps
+from ..native.axes import integer_taps
 from ..outputs import ELEMENTS, kernel_values
 from ..portable import loaded_slabs
 from . import kernel
