@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .report.counting import stats as stats
     from .tools.results import load_result as load_result
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Names load on first use, so that `--help`, `enable()` and an idle vLLM plugin never import torch.
 _HOMES = {

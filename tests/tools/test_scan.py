@@ -315,9 +315,10 @@ def test_the_summary_and_the_stamp(scan, expected, capsys):
     assert max(row["vision_tokens"] for row in smaller) <= 70000 / 32**2
 
 
-def test_the_stored_result_of_the_first_format():
-    path = ROOT / "tests/stored/0.3.0/lengths.parquet"
-    assert lengths_file.metadata_in(path)["format"] == "hf-fastpatch-lengths/1"
+@pytest.mark.parametrize(("release", "version"), [("0.3.0", 1), ("0.4.0", 2)])
+def test_the_stored_result_of_each_format(release, version):
+    path = ROOT / "tests/stored" / release / "lengths.parquet"
+    assert lengths_file.metadata_in(path)["format"] == f"hf-fastpatch-lengths/{version}"
     lines, failures = lengths_file.summary(path, 100)
     assert failures == 1 and "2 samples" in lines[-1] and "1 over 100 tokens" in lines[-1]
 
