@@ -14,9 +14,9 @@ WARM, DEFAULT, TWO = (
 )
 WARM_JOBS, DEFAULT_JOBS = (RUNS[f"jobs, {kind}"]["workloads"] for kind in ("warm", "default"))
 HEADLINE_JOBS = {
-    "loader-photo": "A trainer's DataLoader, large JPEG photos (each)",
-    "loader-vga": "The same, small JPEG photos (each)",
-    "loader-smolvlm": "The same for SmolVLM (each)",
+    "loader-photo": "A trainer's DataLoader, per large JPEG photo",
+    "loader-vga": "The same, per 480x640 photo",
+    "loader-smolvlm": "The same for SmolVLM, per 480x640 photo",
     "long-h264": "Sixteen frames from ten minutes of H.264",
 }
 HEADLINE_CALLS = {
