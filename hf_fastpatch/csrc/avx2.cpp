@@ -124,8 +124,7 @@ FASTPATCH_INLINE __m256i pack(const __m256i* v) {
 FASTPATCH_INLINE void add_products(__m256i& sum, __m256i words, __m256i weights) {
   const __m256i products = _mm256_madd_epi16(words, weights);
 #if defined(__GNUC__) && !defined(__clang__)
-  // Given the intrinsic, GCC copies the sum at each step, or holds all the products and spills
-  // them.
+  // Given the intrinsic, GCC copies the sum at each step, or spills the products.
   __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
 #else
   sum = _mm256_add_epi32(sum, products);

@@ -76,8 +76,8 @@ Blocks arrange_blocks(const Taps& taps, BlockShape shape);
 
 // The other arrangement needs no shuffle at each step, because the lines are transposed first: a
 // vector holds the same pair of pixels from each of kTransposedRows rows. A block is then one
-// output, its base counts vectors from its tile's start, and `words` is [output / 4][step][output %
-// 4][digit][word].
+// output, and its base counts vectors from its tile's start. Outputs go in fours, so `words` is
+// [four][step][output][digit][word].
 constexpr int kTransposedRows = 8;
 constexpr Index kTransposedPixels = 16;  // of a line, that are transposed at once, in or out
 Blocks arrange_transposed(const Taps& taps);

@@ -59,8 +59,7 @@ class Reader {
     return true;
   }
 
-  // The same for rows of packed RGB pixels. Returns the bytes of a pixel, or 0 if a row needs a
-  // copy.
+  // The same for rows of packed RGB pixels. Returns a pixel's bytes, or 0 if a row needs a copy.
   int find_packed(Index first, Index last, int rows, Index reach, const T** lines) const {
     const Index step = frame_.parts[0].pixel_stride;
     if (frame_.blend || (step != 3 && step != 4)) return 0;
