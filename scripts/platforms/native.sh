@@ -47,7 +47,10 @@ check() {
     echo "Installing hf_fastpatch replaced the packages above." >&2
     return 1
   fi
-  # torchvision imports Triton, which would turn the GIL back on.
-  [ "$platform" != free-threaded ] || export PYTHON_GIL=0
+  if [ "$platform" = free-threaded ]; then
+    export PYTHON_GIL=0 # torchvision imports Triton, which would turn the GIL back on
+    # `run` writes its results with safetensors.
+    set -- --deselect 'tests/cli/test_cli.py::test_a_name_that_the_outputs_encoding_lacks_is_escaped[run]' "$@"
+  fi
   python -m pytest "$@"
 }
